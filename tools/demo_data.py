@@ -1,0 +1,253 @@
+"""Simulate the demo data: seeded, with no download, in about a minute.
+
+    python tools/demo_data.py                  # everything, into data/demo
+    python tools/demo_data.py cosmo --boxes 512
+
+cosmo/{train,valid}_*.npy, from a particle-mesh N-body code, all at redshift 0:
+    linear        (N, 1, 32, 32, 32)  linear overdensity δ
+    density       (N, 1, 32, 32, 32)  evolved density 1 + δ, by cloud-in-cell
+    zeldovich     (N, 3, 32, 32, 32)  first-order displacement of each particle, in Mpc/h
+    displacement  (N, 3, 32, 32, 32)  evolved displacement, in Mpc/h
+
+flow/{train_*,valid}.npy, one trajectory of a forced periodic 2D flow in each file:
+    (T, 3, 32, 32)  the velocity along each axis, and a temperature that the flow stirs
+"""
+
+import argparse
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm import tqdm
+
+Array = NDArray[np.float64]
+
+# The fiducial cosmology of the Quijote simulations (arXiv 1909.05273), and their 128³ cell size.
+OMEGA_M, OMEGA_B, HUBBLE, N_S, SIGMA_8 = 0.3175, 0.049, 0.6711, 0.9624, 0.834
+CELL = 1000 / 128  # Mpc/h
+SIDE = 32
+
+
+def transfer_function(k: Array) -> Array:
+    """Eisenstein & Hu (astro-ph/9709112, equations 2 to 24), with baryon wiggles; k in h/Mpc."""
+    k = k * HUBBLE
+    matter, baryons, theta = OMEGA_M * HUBBLE**2, OMEGA_B * HUBBLE**2, 2.7255 / 2.7
+    f_b = OMEGA_B / OMEGA_M
+    f_c = 1 - f_b
+
+    z_eq = 2.5e4 * matter / theta**4
+    k_eq = 7.46e-2 * matter / theta**2
+    b1 = 0.313 * matter**-0.419 * (1 + 0.607 * matter**0.674)
+    b2 = 0.238 * matter**0.223
+    z_drag = 1291 * matter**0.251 / (1 + 0.659 * matter**0.828) * (1 + b1 * baryons**b2)
+    r_drag, r_eq = (31.5e3 * baryons / theta**4 / z for z in (z_drag, z_eq))
+    growth = (math.sqrt(1 + r_drag) + math.sqrt(r_drag + r_eq)) / (1 + math.sqrt(r_eq))
+    horizon = 2 / (3 * k_eq) * math.sqrt(6 / r_eq) * math.log(growth)
+    k_silk = 1.6 * baryons**0.52 * matter**0.73 * (1 + (10.4 * matter) ** -0.95)
+    q, ks = k / (13.41 * k_eq), k * horizon
+
+    def pressureless(alpha: float, beta: float) -> Array:
+        log = np.log(math.e + 1.8 * beta * q)
+        return log / (log + (14.2 / alpha + 386 / (1 + 69.9 * q**1.08)) * q**2)
+
+    a1 = (46.9 * matter) ** 0.670 * (1 + (32.1 * matter) ** -0.532)
+    a2 = (12.0 * matter) ** 0.424 * (1 + (45.0 * matter) ** -0.582)
+    alpha_c = a1**-f_b * a2 ** -(f_b**3)
+    exponent = (0.395 * matter) ** -0.0266
+    beta_c = 1 / (1 + 0.944 / (1 + (458 * matter) ** -0.708) * (f_c**exponent - 1))
+    blend = 1 / (1 + (ks / 5.4) ** 4)
+    cold = blend * pressureless(1, beta_c) + (1 - blend) * pressureless(alpha_c, beta_c)
+
+    y = (1 + z_eq) / (1 + z_drag)
+    root = math.sqrt(1 + y)
+    suppression = y * (-6 * root + (2 + 3 * y) * math.log((root + 1) / (root - 1)))
+    alpha_b = 2.07 * k_eq * horizon * (1 + r_drag) ** -0.75 * suppression
+    beta_b = 0.5 + f_b + (3 - 2 * f_b) * math.sqrt((17.2 * matter) ** 2 + 1)
+    phase = ks / (1 + (8.41 * matter**0.435 / ks) ** 3) ** (1 / 3)
+    damped = alpha_b / (1 + (beta_b / ks) ** 3) * np.exp(-((k / k_silk) ** 1.4))
+    acoustic = (pressureless(1, 1) / (1 + (ks / 5.2) ** 2) + damped) * np.sin(phase) / phase
+    return f_c * cold + f_b * acoustic
+
+
+def linear_power(k: Array) -> Array:
+    """The linear matter spectrum at redshift 0 in (Mpc/h)³, normalized to SIGMA_8."""
+    q = np.geomspace(1e-4, 1e2, 4000)
+    top_hat = 3 * (np.sin(8 * q) - 8 * q * np.cos(8 * q)) / (8 * q) ** 3
+    integrand = q ** (3 + N_S) * (transfer_function(q) * top_hat) ** 2 / (2 * math.pi**2)
+    return SIGMA_8**2 / np.trapezoid(integrand, np.log(q)) * k**N_S * transfer_function(k) ** 2
+
+
+def growth(a: float) -> tuple[float, float]:
+    """The linear growth D(a), 1 today, and the momentum G = a³ E dD/da of the growing mode."""
+
+    def expansion(a: Array | float) -> Array:
+        return np.sqrt(OMEGA_M / np.asarray(a) ** 3 + 1 - OMEGA_M)
+
+    def integral(end: float) -> float:
+        past = np.linspace(1e-6, end, 2000)
+        return float(np.trapezoid((past * expansion(past)) ** -3, past))
+
+    d = float(expansion(a)) * integral(a)
+    g = float(1 / expansion(a)) - 1.5 * OMEGA_M * integral(a) / a
+    return d / integral(1), g / integral(1)
+
+
+def wavevectors(side: int) -> Tensor:
+    """(3, side, side, side // 2 + 1), in radians per cell."""
+    full, half = torch.fft.fftfreq(side), torch.fft.rfftfreq(side)
+    return 2 * math.pi * torch.stack(torch.meshgrid(full, full, half, indexing="ij"))
+
+
+def linear_field(rng: np.random.Generator, side: int = SIDE) -> Tensor:
+    """A Gaussian overdensity (side, side, side) with the linear spectrum."""
+    k = wavevectors(side).norm(dim=0).double().numpy() / CELL
+    amplitude = np.zeros_like(k)
+    amplitude[k > 0] = np.sqrt(linear_power(k[k > 0]) / CELL**3)
+    white = torch.from_numpy(rng.standard_normal((side,) * 3))
+    return torch.fft.irfftn(torch.fft.rfftn(white) * torch.from_numpy(amplitude)).float()
+
+
+def inverse_divergence(side: int, smooth: bool = False) -> Tensor:
+    """The Fourier kernel that takes δ to the curl-free ψ with ∇·ψ = -δ, in cells.
+
+    `smooth` takes a fourth-order finite difference, which does not ring around a point mass.
+    """
+    k = wavevectors(side)
+    gradient = (8 * k.sin() - (2 * k).sin()) / 6 if smooth else k * (k.abs() < 3.14)
+    return 1j * gradient / k.square().sum(0).clamp(min=1e-12)
+
+
+def cloud_in_cell(position: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """The flat indices and the weights, both (8, P), of the nodes around positions (3, P)."""
+    below = position.floor()
+    x, y, z = (torch.stack([below, below + 1], dim=1).int() % side).unbind()
+    u, v, w = torch.stack([1 + below - position, position - below], dim=1).unbind()
+    nodes = (x[:, None, None] * side + y[:, None]) * side + z
+    return nodes.flatten(0, 2).long(), (u[:, None, None] * v[:, None] * w).flatten(0, 2)
+
+
+def deposit(nodes: Tensor, weights: Tensor, side: int) -> Tensor:
+    """The density over its mean, (side, side, side)."""
+    mass = torch.bincount(nodes.flatten(), weights.flatten(), side**3)
+    return (mass / mass.mean()).view(side, side, side)
+
+
+def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
+    """Evolve one particle for each cell of `linear` from a = 0.1 to today.
+
+    The kicks and drifts are FastPM's (arXiv 1603.00476): linear growth is exact at any step size.
+    """
+    side = len(linear)
+    mesh = 2 * side
+    gravity = inverse_divergence(mesh, smooth=True)
+    lattice = torch.cartesian_prod(*[torch.arange(float(side))] * 3).T
+
+    def pull(displacement: Tensor) -> Tensor:
+        # Particles start midway between the force mesh's nodes, away from the weights' kink.
+        nodes, weights = cloud_in_cell(2 * (lattice + displacement) + 0.5, mesh)
+        spectrum = torch.fft.rfftn(deposit(nodes, weights, mesh))
+        force = torch.fft.irfftn(gravity * spectrum, dim=(1, 2, 3))
+        return torch.stack([(component.take(nodes) * weights).sum(0) for component in force]) / 2
+
+    spectrum = inverse_divergence(side) * torch.fft.rfftn(linear)
+    zeldovich = torch.fft.irfftn(spectrum, dim=(1, 2, 3)).flatten(1)
+    times = np.linspace(0.1, 1, steps + 1)
+    d, g = growth(times[0])
+    displacement, momentum = d * zeldovich, g * zeldovich
+    for start, end in itertools.pairwise(times):
+        d_next, g_next = growth(end)[0], growth((start + end) / 2)[1]
+        momentum = momentum + (g_next - g) / d * pull(displacement)
+        displacement = displacement + (d_next - d) / g_next * momentum
+        d, g = d_next, g_next
+    return {
+        "linear": linear[None],
+        "density": deposit(*cloud_in_cell(lattice + displacement, side), side)[None],
+        "zeldovich": CELL * zeldovich.view(3, side, side, side),
+        "displacement": CELL * displacement.view(3, side, side, side),
+    }
+
+
+def kolmogorov_flow(vorticity: Tensor, forcing: float = 1.0) -> Iterator[Tensor]:
+    """Yield (B, 3, n, n) frames, 0.2 time units apart, from a vorticity (B, n, n) on [0, 2π)².
+
+    Navier-Stokes with a sin(4y) body force, viscosity 0.005 and drag 0.1. The temperature relaxes
+    to a cosine in y. Pseudo-spectral, with the two-thirds rule and fourth-order Runge-Kutta.
+    """
+    n, dt = vorticity.shape[-1], 0.02
+    kx, ky = n * torch.fft.fftfreq(n)[:, None], n * torch.fft.rfftfreq(n)[None]
+    k2 = kx**2 + ky**2
+    resolved = (kx.abs() < n / 3) & (ky < n / 3)
+    y = (2 * math.pi * torch.arange(n) / n).expand(n, n)
+    source = torch.fft.rfft2(torch.stack([-4 * forcing * (4 * y).cos(), y.cos()]))
+    to_velocity = torch.stack([1j * ky / k2, -1j * kx / k2])
+    to_velocity[:, 0, 0] = 0
+
+    def tendency(state: Tensor) -> Tensor:
+        u, v = torch.fft.irfft2(to_velocity * state[:, :1]).split(1, dim=1)
+        field = torch.fft.irfft2(state)
+        advection = 1j * (kx * torch.fft.rfft2(u * field) + ky * torch.fft.rfft2(v * field))
+        return resolved * (source - advection - (0.005 * k2 + 0.1) * state)
+
+    state = resolved * torch.fft.rfft2(torch.stack([vorticity, 0 * vorticity], dim=1))
+    while True:
+        velocity = torch.fft.irfft2(to_velocity * state[:, :1])
+        yield torch.cat([velocity, 288 + torch.fft.irfft2(state[:, 1:])], dim=1)
+        for _ in range(10):
+            a = tendency(state)
+            b = tendency(state + dt / 2 * a)
+            c = tendency(state + dt / 2 * b)
+            d = tendency(state + dt * c)
+            state = state + dt / 6 * (a + 2 * b + 2 * c + d)
+
+
+def save(path: Path, fields: Tensor) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.save(path, fields.numpy())
+    print(f"{path}  {tuple(fields.shape)}")
+
+
+def make_cosmo(folder: Path, seed: int, boxes: int) -> None:
+    for stream, (split, count) in enumerate({"train": boxes, "valid": -(-boxes // 8)}.items()):
+        rng = np.random.default_rng([seed, stream])
+        runs = [nbody(linear_field(rng)) for _ in tqdm(range(count), "N-body", disable=None)]
+        for name in runs[0]:
+            save(folder / f"{split}_{name}.npy", torch.stack([run[name] for run in runs]))
+
+
+def make_flow(folder: Path, seed: int, frames: int) -> None:
+    names = [*(f"train_{index}" for index in range(8)), "valid"]
+    start = np.random.default_rng([seed, 2]).standard_normal((len(names), 64, 64), np.float32)
+    spun_up = itertools.islice(kolmogorov_flow(5 * torch.from_numpy(start)), 75, 75 + frames)
+    coarse = [
+        torch.nn.functional.avg_pool2d(frame, 2)
+        for frame in tqdm(spun_up, "flow", frames, disable=None)
+    ]
+    for name, trajectory in zip(names, torch.stack(coarse, dim=1), strict=True):
+        save(folder / f"{name}.npy", trajectory)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("which", nargs="?", choices=["cosmo", "flow"], help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("data/demo"), help="default: data/demo")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--boxes", type=int, default=128, help="for training; 1/8 more validate")
+    parser.add_argument("--frames", type=int, default=128, help="in each trajectory of the flow")
+    args = parser.parse_args()
+    if min(args.boxes, args.frames) < 1 or args.seed < 0:
+        parser.error("--boxes and --frames must be at least 1, and --seed at least 0")
+    if args.which in (None, "cosmo"):
+        make_cosmo(args.out / "cosmo", args.seed, args.boxes)
+    if args.which in (None, "flow"):
+        make_flow(args.out / "flow", args.seed, args.frames)
+
+
+if __name__ == "__main__":
+    main()
