@@ -1,0 +1,493 @@
+"""All that the training scripts share: settings, data, normalization and the run folder."""
+
+import argparse
+import contextlib
+import dataclasses
+import difflib
+import functools
+import glob
+import importlib
+import inspect
+import itertools
+import json
+import math
+import os
+import re
+import signal
+import sys
+import time
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+FORMAT = 1  # of checkpoints
+
+Array = NDArray[Any]
+Count = Annotated[int, "a whole number from 1", lambda value: value >= 1]
+Natural = Annotated[int, "a whole number from 0", lambda value: value >= 0]
+Positive = Annotated[float, "a number above 0", lambda value: value > 0]
+NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
+Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
+Transform = Literal["none", "log"]
+Source = str | dict[str, Any] | tuple[str | dict[str, Any], ...]
+S = TypeVar("S")
+
+
+class InputError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+@contextlib.contextmanager
+def exit_on_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        if int(os.environ.get("LOCAL_RANK", 0)):
+            # If the first rank fails too, torchrun ends this one before it repeats the message.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(10)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def say(message: str) -> None:
+    """Print once for the whole job."""
+    if not int(os.environ.get("RANK", 0)):
+        print(message, flush=True)
+
+
+# Settings
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """Return a JSON value as the type `kind`, or raise a ValueError that says what it must be."""
+    origin, args = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        options = []
+        for option in args:
+            try:
+                return _convert(value, option)
+            except ValueError as expected:
+                options.append(str(expected))
+        raise ValueError(", or ".join(options))
+    if origin is Annotated:
+        with contextlib.suppress(ValueError):
+            if args[2](number := _convert(value, args[0])):
+                return number
+        raise ValueError(args[1])
+    if origin is Literal:
+        if value in args:
+            return args[args.index(value)]
+        raise ValueError(" or ".join(map(json.dumps, args)))
+    if origin is tuple:
+        if isinstance(value, list | tuple) and (args[-1] is ... or len(value) == len(args)):
+            return tuple(_convert(item, args[0]) for item in value)
+        raise ValueError("a list" if args[-1] is ... else f"a list of {len(args)}")
+    if origin is int and (count := re.fullmatch(r"(\d+(?:\.\d+)?)([KMG])i", str(value))):
+        value = float(count[1]) * 1024 ** " KMG".index(count[2])
+    if origin in (int, float):
+        if type(value) in (int, float) and math.isfinite(value) and origin(value) == value:
+            return origin(value)
+    elif isinstance(value, origin):
+        return value
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
+    raise ValueError((names | {dict: "an object", type(None): "null"})[origin])
+
+
+def _require_known(name: str, known: Sequence[str], what: str) -> None:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0) or ["none"]
+    require(name in known, f"unknown {what} '{name}'; the nearest is '{nearest[0]}'")
+
+
+def build(cls: type[S], values: dict[str, Any], what: str = "key") -> S:
+    """Make a dataclass from JSON values, checked against its annotations."""
+    kinds, checked = typing.get_type_hints(cls, include_extras=True), {}
+    for key, value in values.items():
+        _require_known(key, list(kinds), what)
+        try:
+            checked[key] = _convert(value, kinds[key])
+        except ValueError as expected:
+            raise InputError(f"{key}={json.dumps(value)}: expected {expected}") from None
+    return cls(**checked)
+
+
+def read_config(path: Path) -> dict[str, dict[str, Any]]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        for key in keys:
+            require(keys.count(key) == 1, f"{path}: '{key}' is given twice; keep one")
+        return dict(pairs)
+
+    try:
+        config = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}; JSON allows no trailing comma or comment") from None
+    shaped = isinstance(config, dict) and all(isinstance(each, dict) for each in config.values())
+    require(shaped, f'{path} must map names to settings, as in {{"mine": {{"steps": 100}}}}')
+    return dict(config)
+
+
+def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[str, S]:
+    """Return "train" or "predict", and the defaults under the experiment under `key=value`.
+
+    `script` is the file's original name: a renamed copy still runs that file's experiments.
+    """
+    keys = re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(cls), re.MULTILINE)
+    lines = [f"  {key}={json.dumps(getattr(cls, key))}\n      {meaning}" for key, meaning in keys]
+    parser = argparse.ArgumentParser(
+        description=usage,
+        epilog="\n".join(["keys, with their defaults:", *lines]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("words", nargs="*", metavar="[train|predict] key=value")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: ./config.json")
+    parser.add_argument("--experiment", metavar="NAME", help="which of the file's experiments")
+    args = parser.parse_intermixed_args()
+    command = args.words.pop(0) if args.words[:1] in (["train"], ["predict"]) else "train"
+
+    path, program = args.config or Path("config.json"), Path(sys.argv[0])
+    name = args.experiment or script.removeprefix("train_").removesuffix(".py")
+    config = read_config(path) if args.config or args.experiment or path.exists() else {}
+    if args.experiment:
+        _require_known(name, list(config), f"experiment in {path}:")
+    values = config.get(name, {})
+    owner = values.pop("script", script)
+    require(owner in (script, program.name), f"experiment '{name}' is for {owner}; run that")
+
+    given = {}
+    for word in args.words:
+        key, equals, text = word.partition("=")
+        require(equals, f"'{word}': expected train or predict first, then key=value")
+        try:
+            given[key] = json.loads(text)
+        except ValueError:
+            given[key] = text
+    for layer in (values, given):
+        require(
+            not (layer.get("steps") and layer.get("samples")), "give steps or samples, not both"
+        )
+    if "steps" in given:
+        values.pop("samples", None)
+    run_dir = f"runs/{name}" if program.name == owner else f"runs/{program.stem}_{name}"
+    return command, build(cls, {"run_dir": run_dir} | values | given)
+
+
+def one_each(value: Any, count: int, key: str, what: str) -> tuple[Any, ...]:
+    """Spread a setting that is one value, or one for each channel or axis."""
+    values = value if isinstance(value, tuple) else (value,) * count
+    require(len(values) == count, f"{key} has {len(values)} values; give 1, or {count}: {what}")
+    return values
+
+
+# Data
+
+
+@dataclasses.dataclass(frozen=True)
+class _Selection:
+    path: str = ""
+    key: str | None = None
+    rows: tuple[Natural, Natural] | str | None = None
+    channels: tuple[Natural, ...] | None = None
+    layout: Literal["NX", "CX"] | None = None
+
+
+def _open(path: str, key: str | None) -> Array:
+    try:
+        array = np.load(path, mmap_mode="r")
+        if not isinstance(array, np.ndarray):
+            with array as archive:
+                names = [name for name in archive.files if name != "split" or key == name]
+                key = names[0] if key is None and len(names) == 1 else key
+                require(key in names, f'{path} holds {names}, not {key}; pick one with "key"')
+                return archive[key]
+    except InputError:
+        raise
+    except Exception as error:  # NumPy passes on whatever zipfile, zlib and mmap raise
+        reason = str(error).split(". ")[0]  # what follows advises unpickling
+        raise InputError(f"cannot read {path}: {reason}; save it with numpy.save") from None
+    require(key is None, f"{path} has no member '{key}': that needs a .npz archive")
+    return array
+
+
+def _natural_order(path: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
+
+
+class _Files:
+    """One path, glob or object of a source: which row of which file each sample is."""
+
+    def __init__(self, source: str | dict[str, Any], ndim: int, layout: str | None) -> None:
+        values = {"path": source} if isinstance(source, str) else source
+        self.pick = pick = build(_Selection, values, "key in a data source")
+        require(pick.path, f'{json.dumps(source)} needs a "path"')
+        path = os.path.expanduser(pick.path)
+        single = os.path.exists(path)
+        self.paths = [path] if single else sorted(glob.glob(path), key=_natural_order)
+        fix = "run `python tools/demo_data.py`" if "data/demo/" in path else "check the path"
+        require(self.paths, f"no file matches {path} from {Path.cwd()}; {fix}")
+        self.ndim, self.layout = ndim, pick.layout or layout or ("NX" if single else "CX")
+        # Each map holds a file descriptor, so only a few stay open.
+        self.stack = functools.lru_cache(maxsize=16)(self._stack)
+
+        self.shape, rows = self.stack(0).shape[1:], []
+        for file, name in enumerate(self.paths):
+            count, *shape = self.stack(file).shape
+            unlike = f"{name} has samples of {tuple(shape)}, but {self.paths[0]} of {self.shape}"
+            require(tuple(shape) == self.shape, f"{unlike}; all must agree")
+            chosen = np.arange(count)
+            if isinstance(pick.rows, str):
+                split = _open(name, "split").astype(str)
+                require(split.shape == (count,), f"{name}: split must name each of {count} rows")
+                chosen = chosen[split == pick.rows]
+            rows.append(np.stack([np.full_like(chosen, file), chosen], axis=1))
+        self.rows = np.concatenate(rows)
+        if isinstance(pick.rows, tuple):
+            total = len(self.rows)
+            require(pick.rows[1] <= total, f"{path}: rows {list(pick.rows)} pass its {total} rows")
+            self.rows = self.rows[slice(*pick.rows)]
+        require(len(self.rows), f"{path}: rows={json.dumps(pick.rows)} selects no sample")
+        self.channels = list(range(self.shape[0]) if pick.channels is None else pick.channels)
+        inside = self.channels and max(self.channels) < self.shape[0]
+        require(inside, f"{path}: channels {self.channels} must be from 0 to {self.shape[0] - 1}")
+
+    def _stack(self, file: int) -> Array:
+        path = self.paths[file]
+        array = np.asarray(_open(path, self.pick.key))
+        require(array.dtype.kind in "biuf", f"{path} holds {array.dtype}; save real numbers")
+        leading = array.ndim - self.ndim
+        problem = f"{path} has shape {array.shape}, not (N, C, *grid) with ndim={self.ndim}"
+        require(0 <= leading <= 2 and array.size, f"{problem}; check ndim and the file")
+        missing = {0: (0, 1), 1: (1,) if self.layout == "NX" else (0,), 2: ()}[leading]
+        return np.expand_dims(array, missing)
+
+
+class Fields:
+    """The samples (C, *grid) of a data source, read on demand.
+
+    `channels`, where known, is enforced, and settles whether a lone leading axis is N or C.
+    """
+
+    def __init__(self, name: str, source: Source, ndim: int, channels: int | None = None) -> None:
+        self.name, counts = name, []
+        sources = source if isinstance(source, tuple) else (source,)
+        require(sources, f"{name} is an empty list; name a file")
+        for layout in (None, "NX", "CX"):
+            self.parts = [_Files(each, ndim, layout) for each in sources]
+            counts.append(sum(len(part.channels) for part in self.parts))
+            if channels in (None, counts[-1]):
+                break
+        else:
+            raise InputError(f"{name} has {counts[0]} channels; the model needs {channels}")
+        sizes = {part.pick.path: (len(part.rows), *part.shape[1:]) for part in self.parts}
+        agree = len({(len(part.rows), part.shape[1:]) for part in self.parts}) == 1
+        require(agree, f"{name}: joined sources must agree in (N, *grid), but are {sizes}")
+        self.channels, self.grid = counts[-1], self.parts[0].shape[1:]
+        self.shape = (len(self), self.channels, *self.grid)
+
+    def __len__(self) -> int:
+        return len(self.parts[0].rows)
+
+    def read(self, row: int, cells: Sequence[Array] | None = None) -> Array:
+        """One sample in float64; `cells` holds, for each axis, the indices of the cells to take."""
+        index = ... if cells is None else np.ix_(*cells)
+        channels = []
+        for part in self.parts:
+            file, position = part.rows[row].tolist()
+            channels += [part.stack(file)[position, channel][index] for channel in part.channels]
+        return np.array(channels, dtype=np.float64, order="C")
+
+    def window_starts(self, length: int) -> Array:
+        """The rows that begin `length` consecutive rows of one file."""
+        starts = np.arange(max(len(self) - length + 1, 0))
+        for part in self.parts:
+            span = part.rows[starts + length - 1] - part.rows[starts]
+            starts = starts[(span == (0, length - 1)).all(axis=1)]
+        return starts
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalization:
+    """An optional log, then (x - mean) / std. Each statistic has the shape (C, 1, ..., 1)."""
+
+    log: Array
+    epsilon: Array
+    mean: Array
+    std: Array  # 0 for a constant channel
+    sample_std: Array  # the deviation within a sample, averaged over samples
+    minimum: Array  # in physical units
+    maximum: Array
+    missing: Array  # the share of NaN
+    never_seen: Array  # (C, *grid): true where every sample is NaN
+
+    @classmethod
+    def fit(cls, fields: Fields, transform: Any = "none", epsilon: Any = 0.0) -> "Normalization":
+        """Read every sample once, refusing what the transform cannot take."""
+        axes, shape = tuple(range(1, 1 + len(fields.grid))), (-1, *[1] * len(fields.grid))
+        each = f"one for each channel of {fields.name}"
+        log = np.reshape(one_each(transform, fields.channels, "transform", each), shape) == "log"
+        epsilon = one_each(epsilon if log.any() else 0.0, fields.channels, "log_epsilon", each)
+        epsilon = np.reshape(epsilon, shape)
+        count, mean, squares, stds, present = np.zeros((5, *log.shape))
+        low, high = np.full((2, *log.shape), np.nan)
+        never_seen = np.ones(fields.shape[1:], bool)
+        for row in range(len(fields)):
+            x = fields.read(row)
+            where, known = f"{fields.name}, sample {row}", ~np.isnan(x)
+            require(not np.isinf(x).any(), f"{where} holds inf; mark missing values with NaN")
+            low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
+            high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
+            for channel in np.flatnonzero(log & (low + epsilon <= 0)):
+                value = f"channel {channel} holds {low.flat[channel]:g}, which has no log"
+                raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
+            np.log(x + epsilon, out=x, where=log)
+            n = known.sum(axes, keepdims=True)
+            own_mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
+            own_squares = np.nansum((x - own_mean) ** 2, axes, keepdims=True)
+            share = n / (count + n).clip(1)  # Chan's update: no difference of large sums
+            squares += own_squares + (own_mean - mean) ** 2 * count * share
+            mean += (own_mean - mean) * share
+            stds += np.sqrt(own_squares / n.clip(1))
+            count, present, never_seen = count + n, present + (n > 0), never_seen & ~known
+        std = np.sqrt(squares / count.clip(1)) * (high > low)
+        missing = 1 - count / (len(fields) * math.prod(fields.grid))
+        return cls(log, epsilon, mean, std, stds / present.clip(1), low, high, missing, never_seen)
+
+    def report(self, fields: Fields) -> None:
+        grid = "x".join(map(str, fields.grid))
+        say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+        rows = zip(self.minimum.flat, self.maximum.flat, self.missing.flat, strict=True)
+        for channel, (low, high, missing) in enumerate(rows):
+            say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+
+    def encode(self, x: Array) -> Array:
+        """Physical units to normalized float32, for any shape (..., C, *grid)."""
+        if self.log.any():
+            x = np.log(x + self.epsilon, out=x.astype(np.float64), where=self.log)
+        return ((x - self.mean) / np.where(self.std > 0, self.std, np.inf)).astype(np.float32)
+
+    def decode(self, x: Array) -> Array:
+        x = x * self.std + self.mean
+        if self.log.any():
+            floor = np.where(self.minimum >= 0, 0, -np.inf)  # no negative rain
+            x = np.where(self.log, np.maximum(np.exp(x * self.log) - self.epsilon, floor), x)
+        return x.astype(np.float32)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, torch.Tensor]) -> "Normalization":
+        return cls(**{name: value.numpy() for name, value in state.items()})
+
+
+# The run folder
+
+
+@contextlib.contextmanager
+def _atomic(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    require(path.is_file(), f"no checkpoint at {path}; train first, or set checkpoint or run_dir")
+    try:
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        version = state["format"]
+    except Exception:  # what a damaged archive raises depends on the damage
+        raise InputError(f"{path} is damaged or no checkpoint; use a snapshot instead") from None
+    require(version <= FORMAT, f"{path} has the newer format {version}; update these scripts")
+    return state
+
+
+class RunFolder:
+    """Writes the settings, the log and the checkpoints. Only rank 0 makes one."""
+
+    def __init__(self, config: dict[str, Any], step: int) -> None:
+        """Open the folder at `step`, dropping what was logged after that checkpoint."""
+        modules = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+        try:
+            found = {name: importlib.import_module(modules[name]) for name in config["trackers"]}
+        except ImportError as error:
+            raise InputError(f"trackers: {error}; install it with pip") from None
+        self.path = Path(config["run_dir"])
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _atomic(self.path / "config.json") as file:
+            file.write(json.dumps(config, indent=2).encode() + b"\n")
+        with open(self.path / "metrics.jsonl", "a+b") as log:
+            log.seek(0)
+            kept = itertools.takewhile(
+                lambda line: line.endswith(b"}\n") and json.loads(line)["step"] <= step, log
+            )
+            log.truncate(sum(map(len, kept)))
+
+        self.board = self.wandb = None
+        if "tensorboard" in found:
+            folder = self.path / "tensorboard"
+            self.board = found["tensorboard"].SummaryWriter(folder, purge_step=step + 1)
+        if "wandb" in found:
+            name = self.path.resolve().name
+            self.wandb = found["wandb"].init(dir=self.path, group=name, config=config)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        with open(self.path / "metrics.jsonl", "a") as log:
+            print(json.dumps({"step": step} | values), file=log, flush=True)
+            os.fsync(log.fileno())  # a checkpoint must never be ahead of the log
+        if self.board:
+            for name, value in values.items():
+                self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log(values, step=step)
+
+    def save(self, name: str, state: dict[str, Any]) -> None:
+        with _atomic(self.path / name) as file:
+            torch.save({"format": FORMAT} | state, file)
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+class Output:
+    """A float32 .npy file that all ranks fill, and that takes its name only when whole."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], *inputs: Fields | None) -> None:
+        read = [name for each in inputs if each for part in each.parts for name in part.paths]
+        clash = path.exists() and any(map(path.samefile, read))
+        require(not clash, f"output {path} would overwrite the input; choose another name")
+        require(path.suffix == ".npy" and not path.is_dir(), f"output {path} must be a .npy file")
+        self.path, self.shape = path, shape
+        self.partial = path.with_name(path.name + ".partial")
+
+    def create(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        np.lib.format.open_memmap(self.partial, "w+", np.float32, self.shape)
+
+    def write(self, index: int, block: Array) -> None:
+        """Write the `index`-th of the equal blocks that make up the file."""
+        # Not through a map: on a shared disk, nodes would overwrite each other's part of a page.
+        with self.partial.open("r+b") as file:
+            file.seek(4 * (index * block.size - math.prod(self.shape)), os.SEEK_END)
+            file.write(block.astype(np.float32).tobytes())
+
+    def finish(self) -> None:
+        self.partial.replace(self.path)
+        say(f"wrote {self.path} {self.shape}")

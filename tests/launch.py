@@ -1,0 +1,113 @@
+"""Ways to run a script as a user does, and to read what it wrote."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+if sys.platform != "linux":
+    del ENVIRONMENT["GLOO_SOCKET_IFNAME"]
+
+
+def words(settings):
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
+
+
+def call(module, *arguments, status=0, **settings):
+    """Run a module's `main` in this process, which is quick, and return what it printed."""
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    argv = [f"{module}.py", *map(str, arguments), *words(settings)]
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    try:
+        with (
+            mock.patch.object(sys, "argv", argv),
+            mock.patch.dict(os.environ, ENVIRONMENT),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            importlib.import_module(module).main()
+    except SystemExit as stop:
+        code = stop.code
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert code == status, out.getvalue() + err.getvalue()
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue())
+
+
+@contextlib.contextmanager
+def running(script, *arguments, ranks=None, **settings):
+    """Start `python`, or `torchrun` on loopback if `ranks` is given, and leave nothing running."""
+    launcher = [sys.executable]
+    if ranks:
+        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, str(ROOT / script), *arguments, *words(settings)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=ENVIRONMENT, **pipes) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                kill(process)
+
+
+def run(script, *arguments, status=0, **settings):
+    with running(script, *arguments, **settings) as process:
+        output = process.communicate(timeout=600)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def workers(process):
+    found = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, text=True)
+    return sorted(map(int, found.stdout.split()))
+
+
+def kill(process):
+    for pid in [*workers(process), process.pid]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    process.wait()
+
+
+def metrics(run_dir):
+    """The whole lines of a run's log, less the speed, which no two runs share."""
+    path = Path(run_dir, "metrics.jsonl")
+    lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+    return [{k: v for k, v in line.items() if k != "samples_per_second"} for line in lines]
+
+
+def wait_for_step(process, run_dir, step):
+    deadline = time.monotonic() + 300
+    while not any(line["step"] >= step for line in metrics(run_dir)):
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def checkpoint(run_dir, name="checkpoint.pt"):
+    return torch.load(Path(run_dir, name), weights_only=True)
+
+
+def assert_same_run(first, second):
+    """Bit for bit: the log, the weights, their average and the optimizer."""
+    assert metrics(first) == metrics(second)
+    a, b = checkpoint(first), checkpoint(second)
+    for key in ("step", "model", "ema", "optimizer"):
+        torch.testing.assert_close(a[key], b[key], rtol=0, atol=0)
