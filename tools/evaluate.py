@@ -1,0 +1,342 @@
+"""Score a prediction against the truth, for each channel.
+
+    python tools/evaluate.py --truth truth.npy --pred pred.npy --json scores.json --plot report.png
+
+The truth is a data source as in config.json. The prediction is a .npy file of the same shape, with
+or without a leading axis of members. Cells that are NaN in either are left out of both.
+docs/evaluation.md defines each score.
+"""
+
+import argparse
+import functools
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import Array, Fields, InputError, exit_on_bad_input, require
+
+QUANTILES = (0.9, 0.99, 0.999)
+MOST_VALUES = 2**25  # quantiles come from a random subset of about this many values, at most
+MOST_PATCHES = 2**16  # likewise the sliced Wasserstein distance
+Scores = dict[str, Any]
+
+
+def fair_crps(members: Array, truth: Array) -> Array:
+    """E|X - y| - E|X - X'| / 2 for members (M, ...), unbiased for any M; the MAE for one."""
+    m = len(members)
+    weights = (2 * np.arange(m) - m + 1) / max(m * (m - 1), 1)
+    return np.abs(members - truth).mean(0) - np.tensordot(weights, np.sort(members, axis=0), 1)
+
+
+def rank_counts(members: Array, truth: Array) -> Array:
+    """How often the truth (n,) takes each rank among members (M, n); a tie is shared evenly."""
+    below, tied, bins = (members < truth).sum(0), (members == truth).sum(0), len(members) + 2
+    share = 1 / (tied + 1)
+    changes = np.bincount(below, share, bins) - np.bincount(below + tied + 1, share, bins)
+    return changes.cumsum()[:-1]
+
+
+@functools.cache
+def shells(grid: tuple[int, ...]) -> tuple[Array, Array]:
+    """Each Fourier mode's shell, and the shells' mean |k| in cycles per cell, up to Nyquist.
+
+    Shells are one fundamental of the shortest side wide. Shell 0 holds the modes that go unused.
+    """
+    k = np.sqrt(sum(f**2 for f in np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"))).ravel()
+    shell = np.floor(k * min(grid) + 0.5).astype(int)
+    shell[shell > min(grid) // 2] = 0
+    return shell, (np.bincount(shell, k) / np.bincount(shell))[1:]
+
+
+def spectra(members: Array, truth: Array, periodic: bool) -> Array:
+    """The power of the members, of the truth, and their cross power: (3, shells).
+
+    White noise of variance 1 has power 1. NaN cells take the mean, and a field that is not periodic
+    is tapered by a Hann window, so that its edges leak no power to small scales.
+    """
+    axes, known = tuple(range(1, members.ndim)), ~np.isnan(truth)
+    tapers = [np.ones(n) if periodic else np.hanning(n + 2)[1:-1] for n in truth.shape]
+    window = functools.reduce(np.multiply.outer, tapers) * known
+    fields = np.concatenate([members, truth[None]])
+    anomaly = np.nan_to_num(fields - np.nanmean(fields, axes, keepdims=True))
+    modes = np.fft.fftn(anomaly * window, axes=axes) / np.sqrt((window**2).sum())
+    a, b, shell = modes[:-1], modes[-1], shells(truth.shape)[0]
+    products = (np.abs(a) ** 2).mean(0), np.abs(b) ** 2, (a * b.conj()).real.mean(0)
+    return np.array([(np.bincount(shell, p.ravel()) / np.bincount(shell))[1:] for p in products])
+
+
+def ssim(a: Array, b: Array, data_range: float) -> Array:
+    """Wang et al. (2004) in uniform windows of side 7: one value for each window with no NaN."""
+    sides = [min(7, side) for side in b.shape]
+
+    def local_mean(x: Array) -> Array:
+        for axis, side in enumerate(sides, start=-len(sides)):
+            x = sliding_window_view(x, side, axis).mean(-1)
+        return x
+
+    mean_a, mean_b, n = local_mean(a), local_mean(b), math.prod(sides)
+    variances = (local_mean(a * a + b * b) - mean_a**2 - mean_b**2) * n / max(n - 1, 1)
+    covariance = (local_mean(a * b) - mean_a * mean_b) * n / max(n - 1, 1)
+    c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
+    luminance = (2 * mean_a * mean_b + c1) / (mean_a**2 + mean_b**2 + c1)
+    index = luminance * (2 * covariance + c2) / (variances + c2)
+    return index[~np.isnan(index)]
+
+
+def sliced_wasserstein(a: Array, b: Array, directions: int = 128) -> float:
+    """The 1-Wasserstein distance of two sets of points (n, d), averaged over random directions."""
+    lines = np.random.default_rng(0).standard_normal((directions, a.shape[1]))
+    lines /= np.linalg.norm(lines, axis=1, keepdims=True)
+    return float(np.abs(np.sort(lines @ a.T) - np.sort(lines @ b.T)).mean()) if len(a) else math.nan
+
+
+def patch_pairs(members: Array, truth: Array, count: int, rng: np.random.Generator) -> Array:
+    """(2, up to count, d): patches of side 4, from random members and the truth, with no NaN."""
+    sides = [min(4, side) for side in truth.shape]
+    views = sliding_window_view(np.concatenate([members, truth[None]]), (1, *sides))
+    where = [rng.integers(n, size=count) for n in views.shape[1 : members.ndim]]
+    pairs = np.stack([views[rng.integers(len(members), size=count), *where], views[-1, *where]])
+    pairs = pairs.reshape(2, count, -1)
+    return pairs[:, ~np.isnan(pairs).any(axis=(0, 2))]
+
+
+def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> Scores:
+    """Score members (M, N, C, *grid), one sample at a time."""
+    m, rng = len(pred), np.random.default_rng(0)
+    low, high = math.nan, math.nan
+    for row in range(len(truth)):
+        y = truth.read(row)[channel]
+        low, high = np.fmin(low, np.fmin.reduce(y, None)), np.fmax(high, np.fmax.reduce(y, None))
+
+    totals: dict[str, Any] = {}
+    values, patches, keep = [], [], MOST_VALUES / pred[:, :, channel].size
+    for row in range(len(truth)):
+        x, y = pred[:, row, channel].astype(np.float64), truth.read(row)[channel]
+        require(not (np.isinf(x).any() or np.isinf(y).any()), f"sample {row} holds inf; use NaN")
+        known = ~np.isnan(y) & ~np.isnan(x).any(0)
+        if not known.any():
+            continue
+        x[:, ~known] = y[~known] = np.nan
+        xs, ys = x[:, known], y[known]
+        similarity, error = ssim(x, y, high - low), xs.mean(0) - ys
+        sums = {
+            "cells": len(ys),
+            "bias": error.sum(),
+            "absolute": np.abs(error).sum(),
+            "squared": (error**2).sum(),
+            "crps": fair_crps(xs, ys).sum(),
+            "variance": xs.var(0).sum() * m / (m - 1) if m > 1 else math.nan,
+            "ranks": rank_counts(xs, ys),
+            "spectra": spectra(x, y, periodic) * len(ys),
+            "ssim": similarity.sum(),
+            "windows": similarity.size,
+        }
+        totals = {name: totals.get(name, 0) + value for name, value in sums.items()}
+        values.append(np.vstack([xs, ys])[:, rng.random(len(ys)) < keep].astype(np.float32))
+        patches.append(patch_pairs(x, y, math.ceil(MOST_PATCHES / len(truth)), rng))
+    require(totals, f"channel {channel} has no cell that is known in both truth and prediction")
+
+    mean = {name: total / totals["cells"] for name, total in totals.items()}
+    power, true_power, cross = mean["spectra"]
+    pooled = np.concatenate(values, axis=1)
+    return {
+        "cells": totals["cells"],
+        "bias": mean["bias"],
+        "mae": mean["absolute"],
+        "rmse": np.sqrt(mean["squared"]),
+        "crps": mean["crps"],
+        "spread_skill": np.sqrt((m + 1) / m * mean["variance"] / mean["squared"]),
+        "melr": np.abs(np.log(power / true_power)).mean(),
+        "ssim": totals["ssim"] / totals["windows"],
+        "sliced_wasserstein": sliced_wasserstein(*np.concatenate(patches, axis=1)),
+        "rank_histogram": mean["ranks"],
+        "quantile_levels": np.array(QUANTILES),
+        "quantiles": np.quantile(pooled[:-1], QUANTILES),
+        "true_quantiles": np.quantile(pooled[-1], QUANTILES),
+        "k": shells(truth.grid)[1],
+        "power": power,
+        "true_power": true_power,
+        "transfer": np.sqrt(power / true_power),
+        "correlation": cross / np.sqrt(power * true_power),
+    }
+
+
+def evaluate(pred: Array, truth: Fields, periodic: bool = False) -> list[Scores]:
+    require(min(truth.grid) > 1, f"the grid {truth.grid} has a side of 1; check --ndim")
+    with np.errstate(divide="ignore", invalid="ignore"):  # a constant channel has no ratios
+        return [score_channel(pred, truth, channel, periodic) for channel in range(truth.channels)]
+
+
+def table(channels: list[Scores]) -> str:
+    def rows(s: Scores) -> dict[str, float]:
+        half = np.abs(s["k"] - 0.25).argmin()
+        tails = zip(QUANTILES, s["quantiles"], s["true_quantiles"], strict=True)
+        return {
+            "bias": s["bias"],
+            "MAE": s["mae"],
+            "RMSE": s["rmse"],
+            "fair CRPS": s["crps"],
+            "spread/skill": s["spread_skill"],
+            "largest |T(k) - 1|": np.abs(s["transfer"] - 1).max(),
+            "r(k) at half Nyquist": s["correlation"][half],
+            "MELR": s["melr"],
+            "SSIM": s["ssim"],
+            "sliced Wasserstein": s["sliced_wasserstein"],
+            **{
+                label: value
+                for level, ours, true in tails
+                for label, value in (
+                    (f"{level:.1%} quantile", ours),
+                    (f"{level:.1%} in truth", true),
+                )
+            },
+        }
+
+    columns = [rows(scores) for scores in channels]
+    lines = [" " * 22 + "".join(f"{f'channel {index}':>13}" for index in range(len(columns)))]
+    lines += [f"{name:22}" + "".join(f"{c[name]:13.5g}" for c in columns) for name in columns[0]]
+    return "\n".join(lines)
+
+
+def to_json(channels: list[Scores], members: int) -> str:
+    """JSON has no NaN, so a score that does not exist is null."""
+    text = json.dumps({"members": members, "channels": channels}, default=np.ndarray.tolist)
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def draw(
+    path: Path,
+    pred: Array,
+    truth: Fields,
+    given: Fields | None,
+    channel: int,
+    scores: Scores,
+    metrics: list[dict[str, float]],
+) -> None:
+    """The middle sample (of a box, its middle slice) above the scores of all samples."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("--plot needs matplotlib; install it with pip") from None
+
+    def plane(x: Array) -> Array:
+        return x[len(x) // 2] if x.ndim == 3 else x
+
+    # Observations may be sparser in time: show a step that has one.
+    every = (len(truth) - 1) // max(len(given) - 1, 1) if given else 1
+    row = len(truth) // 2 // max(every, 1) * every
+    members = np.array([plane(member) for member in pred[:, row, channel]], np.float64)
+    true = plane(truth.read(row)[channel])
+    low, high = np.nanquantile(true, [0.005, 0.995])
+    alike: dict[str, Any] = {"vmin": low, "vmax": high, "cmap": "viridis"}
+    images = {"Truth": (true, alike), "One member": (members[0], alike)}
+    if given:
+        shown = plane(given.read(row // max(every, 1))[min(channel, given.channels - 1)])
+        images = {"Input": (shown, alike if given.grid != truth.grid else {})} | images
+    if len(members) > 1:
+        images["Spread of the members"] = (members.std(0, ddof=1), {"cmap": "magma"})
+    else:
+        images["Absolute error"] = (np.abs(members[0] - true), {"cmap": "magma"})
+
+    figure = Figure(figsize=(14, 6.6), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, squeeze=False)[:, 0]
+    for axes, (title, (image, style)) in zip(
+        top.subplots(1, len(images)), images.items(), strict=True
+    ):
+        top.colorbar(axes.imshow(image, **style), shrink=0.75)
+        axes.set(title=title, xticks=[], yticks=[])
+
+    power, ratios, ranks, *rest = bottom.subplots(1, 3 + bool(metrics))
+    k, label = scores["k"], "k, cycles per cell"
+    power.loglog(k, scores["true_power"], "k", label="truth")
+    power.loglog(k, scores["power"], "C1--", label="members")
+    power.set(title="Power spectrum", xlabel=label)
+    power.tick_params(axis="x", which="minor", labelbottom=False)
+    ratios.axhline(1, color="0.7")
+    ratios.plot(k, scores["transfer"], "C1", label="amplitude T(k)")
+    ratios.plot(k, scores["correlation"], "C0", label="correlation r(k)")
+    ratios.set(title="Members against truth", xlabel=label)
+    ranks.bar(range(len(pred) + 1), scores["rank_histogram"])
+    ranks.axhline(1 / (len(pred) + 1), color="k", linestyle=":")
+    ranks.set(title="Rank histogram (flat is calibrated)", xlabel="rank of the truth")
+    for axes in rest:
+        for name in ("loss", "valid_loss"):
+            if points := [(line["step"], line[name]) for line in metrics if name in line]:
+                axes.plot(*zip(*points, strict=True), ".-", label=name)
+        axes.set(title="Training", xlabel="step")
+    for axes in (power, ratios, *rest):
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def source(text: str) -> Any:
+    """A path or glob, or a source's JSON object or list."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return text
+    return tuple(value) if isinstance(value, list) else value if isinstance(value, dict) else text
+
+
+def open_pair(truth_source: Any, path: Path, ndim: int | None) -> tuple[Array, Fields]:
+    """The members as (M, N, C, *grid), and the truth.
+
+    With no `ndim`, the grid is 2D if the truth can be read so, and otherwise 3D.
+    """
+    try:
+        truth = Fields("--truth", truth_source, ndim or 2)
+    except InputError:
+        if ndim:
+            raise
+        truth = Fields("--truth", truth_source, 3)
+    try:
+        pred = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise InputError(f"cannot read {path}: {error}; --pred takes a .npy file") from None
+    flat = (len(truth), *truth.grid)
+    fits = truth.shape in (pred.shape, pred.shape[1:])
+    fits |= truth.channels == 1 and flat in (pred.shape, pred.shape[1:])
+    unlike = f"{path} has shape {pred.shape}, but the truth {truth.shape}"
+    require(fits, f"{unlike}; only an axis of members may differ (for 3D stacks, give --ndim 3)")
+    return pred.reshape(-1, *truth.shape), truth
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--truth", type=source, required=True, help="a path, glob or JSON source")
+    parser.add_argument("--pred", type=Path, required=True, help="([members,] N, C, *grid)")
+    parser.add_argument("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")
+    parser.add_argument("--periodic", action="store_true", help="take spectra without a taper")
+    parser.add_argument("--json", type=Path, help="write every score and curve here")
+    parser.add_argument("--plot", type=Path, help="draw the picture here; needs matplotlib")
+    parser.add_argument("--input", type=source, help="the model's input, for the picture")
+    parser.add_argument("--run", type=Path, help="a run folder, for the picture's loss curve")
+    parser.add_argument("--channel", type=int, default=0, help="the channel in the picture")
+    args = parser.parse_args()
+    with exit_on_bad_input():
+        pred, truth = open_pair(args.truth, args.pred, args.ndim)
+        require(0 <= args.channel < truth.channels, f"--channel must be below {truth.channels}")
+        given = Fields("--input", args.input, len(truth.grid)) if args.input else None
+        log = (args.run / "metrics.jsonl").read_text().splitlines() if args.run else []
+        channels = evaluate(pred, truth, args.periodic)
+        print(f"{len(pred)} members, {len(truth)} samples\n{table(channels)}")
+        if args.json:
+            args.json.parent.mkdir(parents=True, exist_ok=True)
+            args.json.write_text(to_json(channels, len(pred)))
+        if args.plot:
+            args.plot.parent.mkdir(parents=True, exist_ok=True)
+            metrics = [json.loads(line) for line in log]
+            draw(args.plot, pred, truth, given, args.channel, channels[args.channel], metrics)
+            print(f"picture: {args.plot}")
+
+
+if __name__ == "__main__":
+    main()

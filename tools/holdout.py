@@ -1,0 +1,85 @@
+"""Turn a run's validation data into a test: what to give `predict`, and what it should return.
+
+    python tools/holdout.py runs/score_t2m --rows 25
+
+It writes truth.npy and input.npy into the run folder. A conditional model's input is its
+`valid_input`. A prior's is the truth's block means, over `factor` cells at every `time_factor`-th
+step; interpolation.npy, their linear interpolation in space and time, is then the score to beat.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import Array, Fields, exit_on_bad_input, require
+
+
+def block_means(x: Array, factor: int) -> Array:
+    """(N, C, *grid) to (N, C, *grid / factor): the mean of each block's known cells."""
+    blocks = x.reshape(*x.shape[:2], *[n for side in x.shape[2:] for n in (side // factor, factor)])
+    within = tuple(range(3, blocks.ndim, 2))
+    with np.errstate(invalid="ignore"):  # a block with no known cell is NaN
+        return np.nansum(blocks, within) / (~np.isnan(blocks)).sum(within)
+
+
+def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -> Array:
+    """Linear between the observed steps and the centres of the blocks, from the known ones."""
+    stack = np.stack([np.nan_to_num(y), ~np.isnan(y)])
+    places = {1: np.arange((len(y) - 1) * time_factor + 1) / time_factor}
+    for axis, side in enumerate(y.shape[2:], start=3):
+        places[axis] = (np.arange(side * factor) + 0.5) / factor - 0.5
+    for (axis, place), wrap in zip(places.items(), [False, *periodic], strict=True):
+        below = np.floor(place).astype(int)
+        left, right = (stack.take(below + i, axis, mode="wrap" if wrap else "clip") for i in (0, 1))
+        stack = left + (right - left) * (place - below).reshape(-1, *[1] * (stack.ndim - axis - 1))
+    with np.errstate(invalid="ignore"):
+        return stack[0] / stack[1]
+
+
+def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
+    def read(key: str) -> Array:
+        source = tuple(config[key]) if isinstance(config[key], list) else config[key]
+        fields = Fields(key, source, config["ndim"])
+        count = min(rows, len(fields))
+        while config.get("markov_order") and 0 not in fields.window_starts(count):
+            count -= 1  # a trajectory ends with its file
+        return np.stack([fields.read(row) for row in range(count)])
+
+    require(config["valid_data"], "the run has no valid_data, so there is nothing to score")
+    truth = read("valid_data")
+    if config.get("valid_input"):
+        return {"truth": truth, "input": read("valid_input")}
+    factor, time_factor = config["factor"], config.get("time_factor", 1)
+    require(factor <= min(truth.shape[2:]), f"factor={factor} exceeds the grid {truth.shape[2:]}")
+    steps = (len(truth) - 1) // time_factor * time_factor + 1
+    truth = truth[:steps, :, *[slice(side - side % factor) for side in truth.shape[2:]]]
+    coarse = block_means(truth[::time_factor], factor)
+    baseline = interpolate(coarse, factor, time_factor, config["periodic"])
+    return {"truth": truth, "input": coarse, "interpolation": baseline}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("run", type=Path, help="the run folder")
+    parser.add_argument("--rows", type=int, default=25, help="the most samples to take (25)")
+    parser.add_argument("--factor", type=int, help="default: the run's setting")
+    parser.add_argument("--time-factor", type=int, help="default: the run's setting")
+    args = parser.parse_args()
+    with exit_on_bad_input():
+        given = {key: value for key, value in vars(args).items() if isinstance(value, int)}
+        require(min(given.values()) >= 1, "--rows, --factor and --time-factor must be at least 1")
+        config = json.loads((args.run / "config.json").read_bytes()) | given
+        for name, array in hold_out(config, args.rows).items():
+            np.save(args.run / f"{name}.npy", array.astype(np.float32))
+            print(f"wrote {args.run / name}.npy {array.shape}")
+
+
+if __name__ == "__main__":
+    main()
