@@ -138,12 +138,21 @@ def read_config(path: Path) -> dict[str, dict[str, Any]]:
     return dict(config)
 
 
+def parse_value(text: str) -> Any:
+    """JSON, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[str, S]:
     """Return "train" or "predict", and the defaults under the experiment under `key=value`.
 
     `script` is the file's original name: a renamed copy still runs that file's experiments.
     """
-    keys = re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(cls), re.MULTILINE)
+    source = inspect.getsource(cls) if {"-h", "--help"} & set(sys.argv) else ""
+    keys = re.findall(r"^    (\w+): .*  # (.*)$", source, re.MULTILINE)
     lines = [f"  {key}={json.dumps(getattr(cls, key))}\n      {meaning}" for key, meaning in keys]
     parser = argparse.ArgumentParser(
         description=usage,
@@ -169,10 +178,7 @@ def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[st
     for word in args.words:
         key, equals, text = word.partition("=")
         require(equals, f"'{word}': expected train or predict first, then key=value")
-        try:
-            given[key] = json.loads(text)
-        except ValueError:
-            given[key] = text
+        given[key] = parse_value(text)
     for layer in (values, given):
         require(
             not (layer.get("steps") and layer.get("samples")), "give steps or samples, not both"
@@ -202,7 +208,7 @@ class _Selection:
     layout: Literal["NX", "CX"] | None = None
 
 
-def _open(path: str, key: str | None) -> Array:
+def open_array(path: str, key: str | None = None) -> Array:
     try:
         array = np.load(path, mmap_mode="r")
         if not isinstance(array, np.ndarray):
@@ -228,7 +234,7 @@ class _Files:
     """One path, glob or object of a source: which row of which file each sample is."""
 
     def __init__(self, source: str | dict[str, Any], ndim: int, layout: str | None) -> None:
-        values = {"path": source} if isinstance(source, str) else source
+        values = source if isinstance(source, dict) else {"path": source}
         self.pick = pick = build(_Selection, values, "key in a data source")
         require(pick.path, f'{json.dumps(source)} needs a "path"')
         path = os.path.expanduser(pick.path)
@@ -247,7 +253,7 @@ class _Files:
             require(tuple(shape) == self.shape, f"{unlike}; all must agree")
             chosen = np.arange(count)
             if isinstance(pick.rows, str):
-                split = _open(name, "split").astype(str)
+                split = open_array(name, "split").astype(str)
                 require(split.shape == (count,), f"{name}: split must name each of {count} rows")
                 chosen = chosen[split == pick.rows]
             rows.append(np.stack([np.full_like(chosen, file), chosen], axis=1))
@@ -263,7 +269,7 @@ class _Files:
 
     def _stack(self, file: int) -> Array:
         path = self.paths[file]
-        array = np.asarray(_open(path, self.pick.key))
+        array = np.asarray(open_array(path, self.pick.key))
         require(array.dtype.kind in "biuf", f"{path} holds {array.dtype}; save real numbers")
         leading = array.ndim - self.ndim
         problem = f"{path} has shape {array.shape}, not (N, C, *grid) with ndim={self.ndim}"
@@ -280,7 +286,7 @@ class Fields:
 
     def __init__(self, name: str, source: Source, ndim: int, channels: int | None = None) -> None:
         self.name, counts = name, []
-        sources = source if isinstance(source, tuple) else (source,)
+        sources = source if isinstance(source, tuple | list) else (source,)
         require(sources, f"{name} is an empty list; name a file")
         for layout in (None, "NX", "CX"):
             self.parts = [_Files(each, ndim, layout) for each in sources]
@@ -404,14 +410,15 @@ def _atomic(path: Path) -> Iterator[IO[bytes]]:
     partial.replace(path)
 
 
-def load_checkpoint(path: Path) -> dict[str, Any]:
+def load_checkpoint(path: Path, script: str) -> dict[str, Any]:
     require(path.is_file(), f"no checkpoint at {path}; train first, or set checkpoint or run_dir")
     try:
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version = state["format"]
+        version, writer = state["format"], state["config"]["script"]
     except Exception:  # what a damaged archive raises depends on the damage
         raise InputError(f"{path} is damaged or no checkpoint; use a snapshot instead") from None
     require(version <= FORMAT, f"{path} has the newer format {version}; update these scripts")
+    require(writer == script, f"{path} was written by {writer}; run that, or change run_dir")
     return state
 
 

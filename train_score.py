@@ -91,7 +91,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
-    workers: Count = 2  # threads on each rank that read batches ahead
+    workers: Count = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
     checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
@@ -130,6 +130,7 @@ class Settings:
         return self.periodic
 
 
+SCRIPT = "train_score.py"  # a renamed copy still opens this script's experiments and runs
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon", "standardize"),
@@ -342,6 +343,11 @@ class Batch(NamedTuple):
     condition: Tensor | None  # (B, input channels, *grid), likewise
     sigma: Tensor  # (B,)
     seeds: list[int]  # of each sample's noise, which is drawn on the device
+    wraps: tuple[bool, ...]
+
+
+def noise_seed(cfg: Settings, stream: int, index: int) -> int:
+    return int(np.random.default_rng([cfg.seed, stream, index]).integers(2**63))
 
 
 def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
@@ -398,9 +404,8 @@ class Examples:
                 axes[alike] = rng.permutation(alike)
         region = cells if augment or cfg.crop else None
 
-        x = self.norms["data"].encode(
-            np.stack([data.read(row + t, region) for t in range(cfg.window)])
-        )
+        window = np.stack([data.read(row + t, region) for t in range(cfg.window)])
+        x = self.norms["data"].encode(window)
         if cfg.standardize:
             whole = np.ma.masked_invalid(self.norms["data"].encode(data.read(row)))
             grid = tuple(range(1, whole.ndim))
@@ -427,18 +432,12 @@ class Examples:
             sigmas.append(noise_level(cfg, (position + rng.random()) / strata))
             seeds.append(int(rng.integers(2**63)))
         arrays = [np.array(sigmas, np.float32), *map(np.stack, zip(*examples, strict=True))]
-        sigma, x, *rest = (
-            torch.from_numpy(a).pin_memory() if pin else torch.from_numpy(a) for a in arrays
-        )
-        return Batch(x, rest[0] if rest else None, sigma, seeds)
+        sigma, x, *rest = (t.pin_memory() if pin else t for t in map(torch.from_numpy, arrays))
+        return Batch(x, rest[0] if rest else None, sigma, seeds, self.wraps)
 
 
 def denoising_loss(
-    model: Callable[..., Tensor],
-    batch: Batch,
-    wraps: tuple[bool, ...],
-    device: torch.device,
-    input_noise: float = 0.0,
+    model: Callable[..., Tensor], batch: Batch, device: torch.device, input_noise: float = 0.0
 ) -> Tensor:
     """λ(σ) |D(x₀ + σ ε; σ) - x₀|² (EDM, equation 8), averaged over each sample's known cells."""
     x0, sigma = batch.x.to(device, non_blocking=True), batch.sigma.to(device, non_blocking=True)
@@ -450,7 +449,7 @@ def denoising_loss(
         if input_noise:
             condition = condition + input_noise * noise_like(condition, streams)
         condition = condition.nan_to_num()
-    error = (model(x, sigma, condition, wraps) - x0).square() * known
+    error = (model(x, sigma, condition, batch.wraps) - x0).square() * known
     return (1 + sigma**-2) * error.flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)
 
 
@@ -519,21 +518,14 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples 
         for key in ("valid_input", "input_noise", "standardize"):
             require(not getattr(cfg, key), f"{key} needs train_input; set that or drop {key}")
     else:
-        require(
-            not cfg.markov_order, "markov_order is for a sequence prior; drop it or train_input"
-        )
+        require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
         paired = (cfg.valid_data is None) == (cfg.valid_input is None)
         require(paired, "with train_input, give both valid_data and valid_input, or neither")
     train = open_fields(cfg, "train", like={})
     valid = open_fields(cfg, "valid", like=train)
-    if cfg.static_channels:
-        fixed = (
-            not (cfg.crop or cfg.augment)
-            and valid.get("data", train["data"]).grid == train["data"].grid
-        )
-        require(
-            fixed, "static_channels needs one fixed grid: no crop, no augment, valid_data alike"
-        )
+    grids = {each.grid for each in (*train.values(), *valid.values())}
+    fixed = len(grids) == 1 and not (cfg.crop or cfg.augment)
+    require(fixed or not cfg.static_channels, "static_channels needs one grid, no crop, no augment")
 
     if saved:
         before = {key: saved["config"][key] for key in MODEL_KEYS} | saved["shapes"]
@@ -597,9 +589,7 @@ def validate(cfg: Settings, job: Job, model: Denoiser, examples: Examples) -> fl
     total = torch.zeros((), dtype=torch.float64, device=job.device)
     for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
         with job.autocast():
-            total += denoising_loss(
-                model, examples.batch(None, piece), examples.wraps, job.device
-            ).sum()
+            total += denoising_loss(model, examples.batch(None, piece), job.device).sum()
     dist.all_reduce(total)
     return total.item() / len(examples)
 
@@ -619,7 +609,7 @@ def train(cfg: Settings, job: Job) -> None:
     few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
     require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
     latest = Path(cfg.run_dir, "checkpoint.pt")
-    saved = common.load_checkpoint(latest) if latest.exists() else {}
+    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
     examples, held_out = load_data(cfg, saved)
     progress = Progress(**{key: saved[key] for key in vars(Progress()) if saved})
     if progress.step >= cfg.steps:
@@ -650,7 +640,7 @@ def train(cfg: Settings, job: Job) -> None:
         ema.num_updates = saved["ema_updates"]
     del saved
 
-    config = {"script": "train_score.py"} | dataclasses.asdict(cfg)
+    config = {"script": SCRIPT} | dataclasses.asdict(cfg)
     folder = common.RunFolder(config, progress.step) if job.rank == 0 else None
 
     def save(name: str) -> None:
@@ -683,9 +673,7 @@ def train(cfg: Settings, job: Job) -> None:
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
                 with job.autocast():
-                    losses = denoising_loss(
-                        forward, batch, examples.wraps, job.device, cfg.input_noise
-                    )
+                    losses = denoising_loss(forward, batch, job.device, cfg.input_noise)
                 part = losses.sum() / cfg.batch_size
                 scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
             loss += part.detach()
@@ -880,22 +868,19 @@ class Observations:
         return x0
 
 
-def sample_trajectory(
-    cfg: Settings, denoise: Denoise, like: Tensor, observations: Observations | None, seed: int
-) -> Tensor:
-    """One trajectory with the shape of `like`, (T, C, *grid), from a denoiser of windows."""
+def trajectory_denoiser(cfg: Settings, denoise: Denoise, given: Observations | None) -> Denoise:
+    """From a denoiser of windows, one of a trajectory (1, T, C, *grid) given observations."""
 
     def posterior(x: Tensor, sigma: float) -> Tensor:
         prior = compose(denoise, x[0], sigma, cfg.markov_order, cfg.micro_batch or cfg.batch_size)
-        if observations is None:
-            return prior[0][None]
-        return observations.guide(prior, sigma, cfg.solver_steps)[None]
+        return (given.guide(prior, sigma, cfg.solver_steps) if given else prior[0])[None]
 
-    return sample(cfg, posterior, like[None], [seed])[0]
+    return posterior
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    saved = common.load_checkpoint(Path(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt")))
+    path = Path(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"))
+    saved = common.load_checkpoint(path, SCRIPT)
     cfg = dataclasses.replace(cfg, **{key: saved["config"][key] for key in MODEL_KEYS})
     norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
     model = Denoiser(cfg, norms).to(job.device).requires_grad_(False)
@@ -937,8 +922,12 @@ def predict(cfg: Settings, job: Job) -> None:
             x0 = model(x, x.new_full((len(x),), sigma), condition, cfg.wraps, cfg.tile)
         return x0 * known  # missing cells were 0 in training, and had no loss
 
-    def seed(index: int) -> int:
-        return int(np.random.default_rng([cfg.seed, PREDICT, index]).integers(2**63))
+    def draw(denoiser: Denoise, like: Tensor, piece: range) -> Tensor:
+        def counted(x: Tensor, sigma: float) -> Tensor:
+            bar.update()
+            return denoiser(x, sigma)
+
+        return sample(cfg, counted, like, [noise_seed(cfg, PREDICT, index) for index in piece])
 
     members = cfg.members or 1
     shape = (*([members] if cfg.members else []), count, channels, *grid)
@@ -950,22 +939,23 @@ def predict(cfg: Settings, job: Job) -> None:
     most = cfg.micro_batch or cfg.batch_size
     pieces = job.share(members * count, most) if conditional else job.share(members, 1)
     pause = 0.1 if sys.stderr.isatty() else 30
-    bar = tqdm(pieces, "sampling", disable=job.rank > 0, mininterval=pause)
-    for piece in bar:
+    bar = tqdm(total=len(pieces) * cfg.sample_steps, disable=job.rank > 0, mininterval=pause)
+    for piece in pieces:
         if fields and conditional:
             rows = norms["input"].encode(np.stack([fields.read(index % count) for index in piece]))
             condition = torch.from_numpy(rows).to(job.device)
             known = present & ~condition.isnan().all(dim=1, keepdim=True)
             given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
-            x = sample(cfg, given, known, [seed(index) for index in piece])
+            x = draw(given, known, piece)
         else:
-            known, like = present, present.expand(max(count, cfg.window), *present.shape)
+            known, like = present, present.expand(1, max(count, cfg.window), *present.shape)
             prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
-            x = sample_trajectory(cfg, prior, like, observations, seed(piece[0]))[None, :count]
+            x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[:, :count]
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
         for index, block in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):
             output.write(index, norm.decode(block))
 
+    bar.close()
     dist.barrier()
     if job.rank == 0:
         output.finish()
@@ -973,7 +963,7 @@ def predict(cfg: Settings, job: Job) -> None:
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, "train_score.py", __doc__)
+        command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
         job = join_job(cfg, training=command == "train")
         (train if command == "train" else predict)(cfg, job)
         dist.destroy_process_group()

@@ -149,14 +149,14 @@ def test_the_untrained_loss_is_1_at_every_noise_level_whatever_is_missing(rng):
     x[:4, :, :64] = np.nan
     data = examples(x, sigma_distribution="loguniform", widths=(4,))
     model = score.Denoiser(data.cfg, data.norms)
-    losses = score.denoising_loss(model, data.batch(None, range(8)), data.wraps, CPU)
+    losses = score.denoising_loss(model, data.batch(None, range(8)), CPU)
     torch.testing.assert_close(losses, torch.ones(8), rtol=0, atol=0.05)
 
 
 def test_the_loss_of_a_large_box_does_not_overflow_fp16():
-    batch = score.Batch(torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0])
+    batch = score.Batch(torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0], (True,) * 3)
     with torch.autocast("cpu", torch.float16):
-        loss = score.denoising_loss(lambda x, *_: (0 * x).half(), batch, (True,) * 3, CPU)
+        loss = score.denoising_loss(lambda x, *_: (0 * x).half(), batch, CPU)
     assert loss.item() == pytest.approx(2)
 
 
@@ -166,7 +166,7 @@ def test_input_noise_is_fresh_at_each_step_and_apart_from_the_diffusion(rng):
     for step in range(2):
         batch = data.batch(step, [0])
         model = lambda x, _, c, __, b=batch: seen.extend([x - b.x, c - b.condition]) or x  # noqa: E731
-        score.denoising_loss(model, batch, data.wraps, CPU, input_noise=0.3)
+        score.denoising_loss(model, batch, CPU, input_noise=0.3)
     assert seen[1].std() == pytest.approx(0.3, rel=0.05)
     assert (torch.stack(seen).flatten(1).corrcoef() - torch.eye(4)).abs().max() < 0.06
 
@@ -245,7 +245,8 @@ def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
     norm = fitted(np.array([270.0, 290]).reshape(2, 1, 1, 1))[1]
     like = torch.ones(steps, 1, side, side, dtype=torch.bool)
     observed = score.Observations(cfg, 280 + 10 * y.reshape(3, 1, 2, 2), norm, like[0])
-    draws = [score.sample_trajectory(cfg, denoise, like, observed, seed) for seed in range(members)]
+    posterior = score.trajectory_denoiser(cfg, denoise, observed)
+    draws = [score.sample(cfg, posterior, like[None], [seed]) for seed in range(members)]
     x = torch.stack(draws).flatten(1).numpy()
     offset = np.sqrt(max(np.mean((x.mean(0) - mean) ** 2 / variance) - 1 / members, 0))
     width = np.sqrt(np.mean(x.var(0, ddof=1) / variance))
