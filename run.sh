@@ -58,7 +58,7 @@ launch() {
     "$script" --experiment "$name" "$@"
 }
 
-if ((demo)) && [[ ! -f data/demo/flow/valid.npy ]]; then # the last file that it writes
+if ((demo)) && [[ ! -f data/demo/rain/valid.npy ]]; then # the last file that it writes
   "$python" tools/demo_data.py
 fi
 launch train "$@"

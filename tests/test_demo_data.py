@@ -71,3 +71,9 @@ def test_the_files_are_seeded_and_validation_is_apart():
     assert first.shape == (1, 1, 32, 32, 32)
     np.testing.assert_array_equal(first, np.load("second/cosmo/train_density.npy"))
     assert abs(np.corrcoef(first.flat, np.load("first/cosmo/valid_density.npy").flat)[0, 1]) < 0.1
+
+
+def test_the_rain_is_intermittent_and_heavy_tailed(rng):
+    rain = np.stack([demo_data.rain_field(rng) for _ in range(200)])
+    assert (rain == 0).mean() == pytest.approx(0.758, abs=0.03)  # Φ(0.7)
+    assert np.quantile(rain, 0.99) == pytest.approx(np.expm1(1.5 * (2.326 - 0.7)), rel=0.2)

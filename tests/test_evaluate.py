@@ -116,3 +116,13 @@ def test_from_a_run_to_a_picture_and_a_baseline(rng):
     files = "--truth run/truth.npy --pred run/prediction.npy --input run/input.npy --run run"
     assert "fair CRPS" in call("evaluate", *files.split(), "--plot", "report.png").out
     assert imread("report.png")[..., :3].std() > 0.1
+
+
+def test_wet_fraction_and_pooled_correlation(rng):
+    truth = rng.exponential(size=(6, 1, 9, 12))
+    pred = truth + rng.standard_normal((3, *truth.shape))
+    (scores,) = score(pred, truth, "--wet", 1, "--pool", 3)
+    assert scores["wet_fraction"] == pytest.approx((pred > 1).mean())
+    assert scores["true_wet_fraction"] == pytest.approx((truth > 1).mean())
+    a, b = (x.reshape(3, 6, 3, 3, 4, 3).mean((3, 5)) for x in np.broadcast_arrays(pred, truth))
+    assert scores["pooled_correlation"] == pytest.approx(np.corrcoef(a.flat, b.flat)[0, 1])

@@ -36,6 +36,7 @@ CASES = {
         {"train_input": "train_input.npy", "valid_input": "valid_input.npy", "input_noise": 0.1},
         {"input": "valid_input.npy", "sample_steps": 4, "stochasticity": 0.5},
     ),
+    "train_consistency": ("consistency_loss", {}, {"input": "valid_input.npy", "factor": 2}),
 }
 # Nothing divides evenly: 5 samples in a step, 7 to validate, and odd sides.
 COMMON = {
@@ -90,13 +91,16 @@ def assert_same_losses(first, second):
         assert a == pytest.approx(b, rel=1e-4)
 
 
-def spoil(case, monkeypatch, calls):
-    """Make the loss NaN at some of its calls."""
+def intercept(case, monkeypatch, calls, change):
+    """Pass the loss through `change` at some of its calls."""
     module, count = importlib.import_module(case.module), iter(range(1, 10**6))
-    loss = getattr(module, case.loss)
-    monkeypatch.setattr(
-        module, case.loss, lambda *a, **k: loss(*a, **k) * (np.nan if next(count) in calls else 1)
-    )
+    compute = getattr(module, case.loss)
+
+    def intercepted(*args, **kwargs):
+        loss = compute(*args, **kwargs)
+        return change(loss) if next(count) in calls else loss
+
+    monkeypatch.setattr(module, case.loss, intercepted)
 
 
 def edited_copy(case, addition):
@@ -113,7 +117,7 @@ def edited_copy(case, addition):
 
 
 def test_micro_batch_and_reader_threads_change_nothing(case):
-    case.train(micro_batch=2, workers=1)
+    case.train(micro_batch=2, workers=3)
     assert_same_losses(case.run_dir, "run")
 
 
@@ -184,12 +188,12 @@ def test_validation_is_of_the_averaged_weights(case):
 
 
 def test_kill_9_on_three_ranks_ends_bit_for_bit(case):
-    settings = case.settings | {"ranks": 3, "steps": 40, "log_every": 3}
+    settings = case.settings | {"ranks": 3, "steps": 30, "log_every": 3}
     run(case.script, **settings, run_dir="unbroken")
     with running(case.script, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 12)
         kill(process)
-    assert 10 <= checkpoint("run")["step"] < 40
+    assert 10 <= checkpoint("run")["step"] < 30
     assert "resuming" in run(case.script, **settings, run_dir="run")
     assert_same_run("unbroken", "run")
 
@@ -248,11 +252,20 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(case):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_to_one_rank_saves_and_stops_all(case, number):
+def test_a_signal_finishes_the_step_and_costs_nothing(case, monkeypatch, number):
+    with monkeypatch.context() as patch:
+        intercept(case, patch, [3], lambda loss: signal.raise_signal(number) or loss)
+        case.train()
+    assert checkpoint("run")["step"] == 3
+    case.train()
+    assert_same_run(case.run_dir, "run")
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(case):
     settings = case.settings | {"steps": 10**6, "checkpoint_every": 10**6, "log_every": 1}
     with running(case.script, ranks=2, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 2)
-        os.kill(workers(process)[-1], number)
+        os.kill(workers(process)[-1], signal.SIGUSR1)
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 0 and "the same command resumes" in output
     assert checkpoint("run")["step"] == metrics("run")[-1]["step"]
@@ -294,7 +307,7 @@ def {case.loss}(*args, **kwargs):
 
 
 def test_many_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(case, monkeypatch):
-    spoil(case, monkeypatch, range(7, 100))
+    intercept(case, monkeypatch, range(7, 100), lambda loss: loss * np.nan)
     assert "non-finite" in case.train(steps=50, valid_every=50, status=2).err
     state = checkpoint("run")
     assert state["step"] == 5 and all(weight.isfinite().all() for weight in state["model"].values())

@@ -2,11 +2,13 @@
 
     python tools/benchmark.py wiener    # a trained posterior against the exact one
     python tools/benchmark.py memory    # training's anonymous memory against the size of the data
+    python tools/benchmark.py rain      # the runs consistency_mrms and score_mrms, side by side
 
-Each runs the scripts as a user would, in a temporary folder. `memory` needs Linux.
+Each works in a temporary folder. `memory` needs Linux; `rain` needs those two runs trained.
 """
 
 import argparse
+import contextlib
 import json
 import re
 import subprocess
@@ -14,10 +16,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-SCORE = [sys.executable, str(Path(__file__).resolve().parents[1] / "train_score.py")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import debias
+import evaluate
+import holdout
+
+import train_consistency
+import train_score
+from common import Array, Fields, exit_on_bad_input
+
+SCORE = [sys.executable, train_score.__file__]
 
 
 def wiener(folder: Path) -> dict[str, float]:
@@ -73,15 +86,79 @@ def memory(folder: Path) -> dict[str, float]:
     return {"mib_for_100_mib": peaks[0], "mib_for_1000_mib": peaks[1], "ratio": peaks[1] / peaks[0]}
 
 
+def rain(folder: Path) -> dict[str, Any]:
+    """Downscale radar rain: at three factors, unconserved, biased, and beside diffusion."""
+    reference, valid = (Path(f"data/precip_mrms/{split}.npy") for split in ("train", "valid"))
+    truth = np.load(valid).astype(np.float64)
+    job = train_score.join_job(train_score.Settings(), training=False)
+    print(f"on {job.device}, in {job.dtype}")
+
+    def saved(name: str, array: Array) -> str:
+        np.save(folder / f"{name}.npy", array)
+        return str(folder / f"{name}.npy")
+
+    def scores(pred: Array) -> dict[str, float]:
+        rows = Fields("truth", {"path": str(valid), "rows": [0, pred.shape[1]]}, 2)
+        s = evaluate.score_channel(pred, rows, channel=0, periodic=False, wet=0.1, pool=4)
+        named = {key: s[key] for key in ("crps", "melr", "bias", "spread_skill", "wet_fraction")}
+        return named | {"tail_ratio": s["quantiles"][-1] / s["true_quantiles"][-1]}
+
+    def downscale(script: ModuleType, y: Array, members: int = 8, **changes: Any) -> dict[str, Any]:
+        factor, output = truth.shape[-1] // y.shape[-1], folder / "out.npy"
+        run_dir = f"runs/{script.__name__.removeprefix('train_')}_mrms"
+        files = {"run_dir": run_dir, "input": saved("y", y), "output": str(output)}
+        start = time.monotonic()
+        script.predict(
+            script.Settings(**files, factor=factor, members=members, micro_batch=64, **changes), job
+        )
+        seconds, pred = time.monotonic() - start, np.load(output).astype(np.float64)
+        means = np.stack([holdout.block_means(member, factor) for member in pred])
+        return scores(pred) | {
+            "largest_block_error": float((abs(means - y) / np.where(y > 0, y, 1)).max()),
+            "ms_per_field": 1000 * seconds / (members * len(y)),
+        }
+
+    figures = {}
+    for factor in (2, 4, 8):
+        y = holdout.block_means(truth, factor)
+        figures[f"bilinear {factor}x"] = scores(
+            holdout.interpolate(y, factor, 1, [False] * 2)[None]
+        )
+        figures[f"consistency {factor}x"] = downscale(train_consistency, y)
+    y = holdout.block_means(truth, 4)
+    figures["conserve off"] = downscale(train_consistency, y, conserve=False)
+
+    def biased(x: Array) -> Array:
+        """Like many climate models: drizzle everywhere, and extremes that are too weak."""
+        return 0.05 + 0.8 * x**0.7
+
+    past = saved("past", biased(holdout.block_means(np.load(reference).astype(np.float64), 4)))
+    files = ["--reference", reference, "--historical", past, "--input", saved("biased", biased(y))]
+    correct = [*files, "--transform", "log", "--output", folder / "corrected.npy"]
+    subprocess.run(
+        [sys.executable, debias.__file__, *map(str, correct)], check=True, stdout=sys.stderr
+    )
+    figures["biased"] = downscale(train_consistency, biased(y))
+    figures["biased, corrected"] = downscale(train_consistency, np.load(folder / "corrected.npy"))
+
+    for script in (train_consistency, train_score):
+        figures[f"{script.__name__}, 64 fields"] = downscale(script, y[:64], members=4)
+    return figures
+
+
 def main() -> None:
-    benchmarks = {"wiener": wiener, "memory": memory}
+    benchmarks = {"wiener": wiener, "memory": memory, "rain": rain}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("name", choices=benchmarks)
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        exit_on_bad_input(),
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(sys.stderr),
+    ):
         figures = json.dumps(benchmarks[args.name](Path(folder)), indent=2)
     print(figures)
     if args.json:

@@ -11,6 +11,9 @@ cosmo/{train,valid}_*.npy, from a particle-mesh N-body code, all at redshift 0:
 
 flow/{train_*,valid}.npy, one trajectory of a forced periodic 2D flow in each file:
     (T, 3, 32, 32)  the velocity along each axis, and a temperature that the flow stirs
+
+rain/{train,valid}.npy, independent draws of a statistical model of rain:
+    (N, 1, 64, 64)  in mm/h: mostly dry, with a heavy tail
 """
 
 import argparse
@@ -205,6 +208,17 @@ def kolmogorov_flow(vorticity: Tensor, forcing: float = 1.0) -> Iterator[Tensor]
             state = state + dt / 6 * (a + 2 * b + 2 * c + d)
 
 
+def rain_field(rng: np.random.Generator, side: int = 64) -> Tensor:
+    """(1, side, side): a log-normal field less a threshold, drawn out along a random front."""
+    ky, kx = np.meshgrid(*[np.fft.fftfreq(2 * side)] * 2, indexing="ij")
+    angle = rng.uniform(0, math.pi)
+    along, across = kx * np.cos(angle) + ky * np.sin(angle), ky * np.cos(angle) - kx * np.sin(angle)
+    amplitude = ((1.5 * along) ** 2 + across**2 + 0.02**2) ** -0.9
+    modes = np.fft.fft2(rng.standard_normal(kx.shape)) * amplitude / np.sqrt(np.mean(amplitude**2))
+    gaussian = np.fft.ifft2(modes).real[None, :side, :side]  # a corner, so it is not periodic
+    return torch.from_numpy(np.expm1(1.5 * (gaussian - 0.7)).clip(0)).float()
+
+
 def save(path: Path, fields: Tensor) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     np.save(path, fields.numpy())
@@ -231,11 +245,17 @@ def make_flow(folder: Path, seed: int, frames: int) -> None:
         save(folder / f"{name}.npy", trajectory)
 
 
+def make_rain(folder: Path, seed: int) -> None:
+    rng = np.random.default_rng([seed, 3])
+    for split, count in {"train": 1024, "valid": 128}.items():
+        save(folder / f"{split}.npy", torch.stack([rain_field(rng) for _ in range(count)]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("which", nargs="?", choices=["cosmo", "flow"], help="default: all")
+    parser.add_argument("which", nargs="?", choices=["cosmo", "flow", "rain"], help="default: all")
     parser.add_argument("--out", type=Path, default=Path("data/demo"), help="default: data/demo")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--boxes", type=int, default=128, help="for training; 1/8 more validate")
@@ -247,6 +267,8 @@ def main() -> None:
         make_cosmo(args.out / "cosmo", args.seed, args.boxes)
     if args.which in (None, "flow"):
         make_flow(args.out / "flow", args.seed, args.frames)
+    if args.which in (None, "rain"):
+        make_rain(args.out / "rain", args.seed)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import Array, Fields, InputError, exit_on_bad_input, require
+from holdout import block_means
+
+from common import Array, Fields, InputError, exit_on_bad_input, parse_value, require
 
 QUANTILES = (0.9, 0.99, 0.999)
 MOST_VALUES = 2**25  # quantiles come from a random subset of about this many values, at most
@@ -106,7 +108,18 @@ def patch_pairs(members: Array, truth: Array, count: int, rng: np.random.Generat
     return pairs[:, ~np.isnan(pairs).any(axis=(0, 2))]
 
 
-def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> Scores:
+def pooled_moments(members: Array, truth: Array, side: int) -> Array:
+    """The sums of products of (1, a, b), where a and b are block means of members and truth."""
+    whole: Any = (..., *[slice(n - n % side) for n in truth.shape])
+    a, b = block_means(members[None][whole], side), block_means(truth[None, None][whole], side)
+    terms = np.stack(np.broadcast_arrays(1, a, b)).reshape(3, -1)
+    terms = terms[:, ~np.isnan(terms).any(0)]
+    return terms @ terms.T
+
+
+def score_channel(
+    pred: Array, truth: Fields, channel: int, periodic: bool, wet: float, pool: int
+) -> Scores:
     """Score members (M, N, C, *grid), one sample at a time."""
     m, rng = len(pred), np.random.default_rng(0)
     low, high = math.nan, math.nan
@@ -134,6 +147,8 @@ def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> S
             "variance": xs.var(0).sum() * m / (m - 1) if m > 1 else math.nan,
             "ranks": rank_counts(xs, ys),
             "spectra": spectra(x, y, periodic) * len(ys),
+            "wet": np.array([(xs > wet).sum() / m, (ys > wet).sum()]),
+            "pooled": pooled_moments(x - low, y - low, min(pool, *y.shape)),
             "ssim": similarity.sum(),
             "windows": similarity.size,
         }
@@ -144,7 +159,9 @@ def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> S
 
     mean = {name: total / totals["cells"] for name, total in totals.items()}
     power, true_power, cross = mean["spectra"]
-    pooled = np.concatenate(values, axis=1)
+    sample = np.concatenate(values, axis=1)
+    moments = totals["pooled"] / totals["pooled"][0, 0]
+    covariance = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
     return {
         "cells": totals["cells"],
         "bias": mean["bias"],
@@ -155,10 +172,13 @@ def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> S
         "melr": np.abs(np.log(power / true_power)).mean(),
         "ssim": totals["ssim"] / totals["windows"],
         "sliced_wasserstein": sliced_wasserstein(*np.concatenate(patches, axis=1)),
+        "pooled_correlation": covariance[0, 1] / np.sqrt(covariance.diagonal().prod()),
+        "wet_fraction": mean["wet"][0],
+        "true_wet_fraction": mean["wet"][1],
         "rank_histogram": mean["ranks"],
         "quantile_levels": np.array(QUANTILES),
-        "quantiles": np.quantile(pooled[:-1], QUANTILES),
-        "true_quantiles": np.quantile(pooled[-1], QUANTILES),
+        "quantiles": np.quantile(sample[:-1], QUANTILES),
+        "true_quantiles": np.quantile(sample[-1], QUANTILES),
         "k": shells(truth.grid)[1],
         "power": power,
         "true_power": true_power,
@@ -167,36 +187,26 @@ def score_channel(pred: Array, truth: Fields, channel: int, periodic: bool) -> S
     }
 
 
-def evaluate(pred: Array, truth: Fields, periodic: bool = False) -> list[Scores]:
-    require(min(truth.grid) > 1, f"the grid {truth.grid} has a side of 1; check --ndim")
-    with np.errstate(divide="ignore", invalid="ignore"):  # a constant channel has no ratios
-        return [score_channel(pred, truth, channel, periodic) for channel in range(truth.channels)]
-
-
 def table(channels: list[Scores]) -> str:
     def rows(s: Scores) -> dict[str, float]:
-        half = np.abs(s["k"] - 0.25).argmin()
-        tails = zip(QUANTILES, s["quantiles"], s["true_quantiles"], strict=True)
-        return {
+        named = {
             "bias": s["bias"],
             "MAE": s["mae"],
             "RMSE": s["rmse"],
             "fair CRPS": s["crps"],
             "spread/skill": s["spread_skill"],
             "largest |T(k) - 1|": np.abs(s["transfer"] - 1).max(),
-            "r(k) at half Nyquist": s["correlation"][half],
+            "r(k) at half Nyquist": s["correlation"][np.abs(s["k"] - 0.25).argmin()],
             "MELR": s["melr"],
             "SSIM": s["ssim"],
             "sliced Wasserstein": s["sliced_wasserstein"],
-            **{
-                label: value
-                for level, ours, true in tails
-                for label, value in (
-                    (f"{level:.1%} quantile", ours),
-                    (f"{level:.1%} in truth", true),
-                )
-            },
+            "pooled correlation": s["pooled_correlation"],
+            "wet fraction": s["wet_fraction"],
+            "  the truth's wet": s["true_wet_fraction"],
         }
+        for level, ours, true in zip(QUANTILES, s["quantiles"], s["true_quantiles"], strict=True):
+            named |= {f"{level:.1%} quantile": ours, f"  the truth's {level:.1%}": true}
+        return named
 
     columns = [rows(scores) for scores in channels]
     lines = [" " * 22 + "".join(f"{f'channel {index}':>13}" for index in range(len(columns)))]
@@ -221,6 +231,7 @@ def draw(
 ) -> None:
     """The middle sample (of a box, its middle slice) above the scores of all samples."""
     try:
+        from matplotlib.colors import PowerNorm
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("--plot needs matplotlib; install it with pip") from None
@@ -235,6 +246,8 @@ def draw(
     true = plane(truth.read(row)[channel])
     low, high = np.nanquantile(true, [0.005, 0.995])
     alike: dict[str, Any] = {"vmin": low, "vmax": high, "cmap": "viridis"}
+    if low == 0 < high:  # intermittent, like rain: keep the light values visible
+        alike = {"norm": PowerNorm(0.5, 0, high), "cmap": "YlGnBu"}
     images = {"Truth": (true, alike), "One member": (members[0], alike)}
     if given:
         shown = plane(given.read(row // max(every, 1))[min(channel, given.channels - 1)])
@@ -275,15 +288,6 @@ def draw(
     figure.savefig(path, dpi=100)
 
 
-def source(text: str) -> Any:
-    """A path or glob, or a source's JSON object or list."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return text
-    return tuple(value) if isinstance(value, list) else value if isinstance(value, dict) else text
-
-
 def open_pair(truth_source: Any, path: Path, ndim: int | None) -> tuple[Array, Fields]:
     """The members as (M, N, C, *grid), and the truth.
 
@@ -311,13 +315,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--truth", type=source, required=True, help="a path, glob or JSON source")
+    parser.add_argument(
+        "--truth", type=parse_value, required=True, help="a path, glob or JSON source"
+    )
     parser.add_argument("--pred", type=Path, required=True, help="([members,] N, C, *grid)")
     parser.add_argument("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")
     parser.add_argument("--periodic", action="store_true", help="take spectra without a taper")
+    parser.add_argument("--wet", type=float, default=0.1, help="a cell above this is wet (0.1)")
+    parser.add_argument("--pool", type=int, default=4, help="block side for pooled correlation (4)")
     parser.add_argument("--json", type=Path, help="write every score and curve here")
     parser.add_argument("--plot", type=Path, help="draw the picture here; needs matplotlib")
-    parser.add_argument("--input", type=source, help="the model's input, for the picture")
+    parser.add_argument("--input", type=parse_value, help="the model's input, for the picture")
     parser.add_argument("--run", type=Path, help="a run folder, for the picture's loss curve")
     parser.add_argument("--channel", type=int, default=0, help="the channel in the picture")
     args = parser.parse_args()
@@ -326,7 +334,13 @@ def main() -> None:
         require(0 <= args.channel < truth.channels, f"--channel must be below {truth.channels}")
         given = Fields("--input", args.input, len(truth.grid)) if args.input else None
         log = (args.run / "metrics.jsonl").read_text().splitlines() if args.run else []
-        channels = evaluate(pred, truth, args.periodic)
+        require(args.pool >= 1, "--pool must be at least 1")
+        require(min(truth.grid) > 1, f"the grid {truth.grid} has a side of 1; check --ndim")
+        with np.errstate(divide="ignore", invalid="ignore"):  # a constant channel has no ratios
+            channels = [
+                score_channel(pred, truth, channel, args.periodic, args.wet, args.pool)
+                for channel in range(truth.channels)
+            ]
         print(f"{len(pred)} members, {len(truth)} samples\n{table(channels)}")
         if args.json:
             args.json.parent.mkdir(parents=True, exist_ok=True)

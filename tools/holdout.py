@@ -3,8 +3,8 @@
     python tools/holdout.py runs/score_t2m --rows 25
 
 It writes truth.npy and input.npy into the run folder. A conditional model's input is its
-`valid_input`. A prior's is the truth's block means, over `factor` cells at every `time_factor`-th
-step; interpolation.npy, their linear interpolation in space and time, is then the score to beat.
+`valid_input`. Any other's is the truth's block means, over `factor` cells at every
+`time_factor`-th step; interpolation.npy, their linear interpolation, is then the score to beat.
 """
 
 import argparse
@@ -43,8 +43,7 @@ def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -
 
 def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     def read(key: str) -> Array:
-        source = tuple(config[key]) if isinstance(config[key], list) else config[key]
-        fields = Fields(key, source, config["ndim"])
+        fields = Fields(key, config[key], config["ndim"])
         count = min(rows, len(fields))
         while config.get("markov_order") and 0 not in fields.window_starts(count):
             count -= 1  # a trajectory ends with its file
@@ -68,15 +67,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("run", type=Path, help="the run folder")
-    parser.add_argument("--rows", type=int, default=25, help="the most samples to take (25)")
+    parser.add_argument("--rows", type=int, help="the most to take: 25 for diffusion, else 256")
     parser.add_argument("--factor", type=int, help="default: the run's setting")
     parser.add_argument("--time-factor", type=int, help="default: the run's setting")
     args = parser.parse_args()
     with exit_on_bad_input():
         given = {key: value for key, value in vars(args).items() if isinstance(value, int)}
-        require(min(given.values()) >= 1, "--rows, --factor and --time-factor must be at least 1")
+        require(
+            min(given.values(), default=1) >= 1,
+            "--rows, --factor and --time-factor must be at least 1",
+        )
         config = json.loads((args.run / "config.json").read_bytes()) | given
-        for name, array in hold_out(config, args.rows).items():
+        rows = args.rows or (25 if config["script"] == "train_score.py" else 256)
+        for name, array in hold_out(config, rows).items():
             np.save(args.run / f"{name}.npy", array.astype(np.float32))
             print(f"wrote {args.run / name}.npy {array.shape}")
 

@@ -1,0 +1,74 @@
+import debias
+import numpy as np
+import pytest
+from launch import call
+
+LEVELS = [0.1, 0.5, 0.9, 0.99]
+
+
+def correct(reference, historical, projected, *flags, status=0):
+    arguments = ["--output", "out.npy", *flags]
+    for name, array in {
+        "reference": reference,
+        "historical": historical,
+        "input": projected,
+    }.items():
+        np.save(f"{name}.npy", array)
+        arguments += [f"--{name}", f"{name}.npy"]
+    error = call("debias", *arguments, status=status).err
+    return error if status else np.load("out.npy")
+
+
+def fine(coarse):
+    """A field twice as fine, with those block means."""
+    return np.kron(coarse, [[0.5, 1.5], [1.2, 0.8]])
+
+
+def rain(rng, wet, scale, steps=4000):
+    shape = (steps, 1, 1, 2)
+    return (rng.random(shape) < wet) * scale * (0.2 + rng.exponential(size=shape))
+
+
+def test_a_known_bias_is_undone_cell_by_cell_and_the_change_is_kept(rng, monkeypatch):
+    true = np.stack([280 + rng.standard_normal((200, 3, 2)), 1 + rng.gamma(2, size=(200, 3, 2))], 1)
+    bias = 1 + rng.random((3, 2))
+    historical = np.stack([2 * true[:, 0] + bias, bias * true[:, 1] ** 2], axis=1)
+    future = np.stack([historical[:, 0] + 3, 1.2 * historical[:, 1]], axis=1)[::-1]
+    corrected = correct(fine(true), historical, future, "--transform", "none", "log")
+    expected = np.stack([true[:, 0] + 3, 1.2 * true[:, 1]], axis=1)[::-1]
+    np.testing.assert_allclose(corrected, expected, rtol=1e-6)
+    monkeypatch.setattr(debias, "MOST_VALUES", 1)
+    by_rows = correct(fine(true), historical, future, "--transform", "none", "log")
+    np.testing.assert_array_equal(by_rows, corrected)
+
+
+@pytest.mark.parametrize("model_wet", [0.1, 0.9])
+def test_a_model_that_is_too_dry_or_drizzles(rng, model_wet):
+    reference, historical = rain(rng, 0.3, 5, steps=3000), rain(rng, model_wet, 2)
+    corrected = correct(fine(reference), historical, historical, "--transform", "log")
+    assert (corrected > 0).mean() == pytest.approx((reference > 0).mean(), abs=0.002)
+    np.testing.assert_allclose(np.quantile(corrected, LEVELS), np.quantile(reference, LEVELS), 0.01)
+    assert (corrected[:2000] > 0).mean() == pytest.approx((corrected[2000:] > 0).mean(), abs=0.04)
+
+
+def test_a_projected_change_in_extremes_and_in_dry_days_is_kept(rng):
+    reference = rain(rng, 0.5, 5)
+    historical = 0.4 * rng.permutation(reference)
+    future = np.where(historical > 1.5, 1.3 * historical, 0)
+    corrected = correct(fine(reference), historical, future, "--transform", "log")
+    assert np.quantile(corrected, 0.99) / np.quantile(reference, 0.99) == pytest.approx(1.3, 0.01)
+    assert (corrected > 0).mean() == pytest.approx((future > 0).mean(), abs=0.002)
+
+
+@pytest.mark.parametrize("transform", ["none", "log"])
+def test_missing_values_stay_missing_and_bias_no_quantile(rng, transform):
+    reference = 1 + rng.random((50, 1, 2, 2))
+    reference[..., 0, 0] = np.nan
+    model = np.concatenate([2 * reference, np.full((9, 1, 2, 2), np.nan)])
+    corrected = correct(fine(reference), model, model, "--transform", transform)
+    np.testing.assert_allclose(corrected, model / 2, rtol=1e-6)
+
+
+def test_grids_that_do_not_nest_are_refused():
+    model = np.ones((3, 1, 2, 2))
+    assert "regrid" in correct(np.ones((3, 1, 4, 5)), model, model, "--transform", "log", status=2)
