@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
+import fcntl
 import functools
 import glob
 import importlib
 import inspect
-import itertools
 import json
 import math
 import os
@@ -434,14 +434,18 @@ class RunFolder:
             raise InputError(f"trackers: {error}; install it with pip") from None
         self.path = Path(config["run_dir"])
         self.path.mkdir(parents=True, exist_ok=True)
+        self.metrics = (self.path / "metrics.jsonl").open("a+b")
+        try:
+            fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another job is training in {self.path}; set run_dir") from None
+        except OSError as error:  # some cluster file systems have no locks
+            say(f"{self.path} cannot be locked against a second job: {error}")
         with _atomic(self.path / "config.json") as file:
             file.write(json.dumps(config, indent=2).encode() + b"\n")
-        with open(self.path / "metrics.jsonl", "a+b") as log:
-            log.seek(0)
-            kept = itertools.takewhile(
-                lambda line: line.endswith(b"}\n") and json.loads(line)["step"] <= step, log
-            )
-            log.truncate(sum(map(len, kept)))
+        self.metrics.seek(0)
+        whole = (line for line in self.metrics if line.endswith(b"}\n"))
+        self.metrics.truncate(sum(len(line) for line in whole if json.loads(line)["step"] <= step))
 
         self.board = self.wandb = None
         if "tensorboard" in found:
@@ -453,9 +457,9 @@ class RunFolder:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         values = {name: value for name, value in values.items() if math.isfinite(value)}
-        with open(self.path / "metrics.jsonl", "a") as log:
-            print(json.dumps({"step": step} | values), file=log, flush=True)
-            os.fsync(log.fileno())  # a checkpoint must never be ahead of the log
+        self.metrics.write(json.dumps({"step": step} | values).encode() + b"\n")
+        self.metrics.flush()
+        os.fsync(self.metrics.fileno())  # a checkpoint must never be ahead of the log
         if self.board:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
@@ -467,6 +471,7 @@ class RunFolder:
             torch.save({"format": FORMAT} | state, file)
 
     def close(self) -> None:
+        self.metrics.close()
         if self.board:
             self.board.close()
         if self.wandb:

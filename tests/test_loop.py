@@ -1,6 +1,7 @@
 """The promises that every script's loop makes. A new script adds one entry to CASES."""
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -210,6 +211,7 @@ def test_a_kill_in_mid_save_or_mid_line_loses_nothing(case, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch, "save", dying_save)
         case.train()
+    gc.collect()  # a real kill would release the lock
     assert checkpoint("run")["step"] == 5 and metrics("run")[-1]["step"] == 10
     with open("run/metrics.jsonl", "a") as log:
         log.write('{"step": 1')
@@ -261,10 +263,11 @@ def test_a_signal_finishes_the_step_and_costs_nothing(case, monkeypatch, number)
     assert_same_run(case.run_dir, "run")
 
 
-def test_a_signal_to_one_rank_saves_and_stops_all(case):
+def test_a_live_run_is_locked_and_a_signal_to_one_rank_stops_all(case):
     settings = case.settings | {"steps": 10**6, "checkpoint_every": 10**6, "log_every": 1}
     with running(case.script, ranks=2, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 2)
+        assert "another job is training" in case.train(**settings, status=2).err
         os.kill(workers(process)[-1], signal.SIGUSR1)
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 0 and "the same command resumes" in output
@@ -350,6 +353,20 @@ def test_tensorboard_continues_across_a_resume(case):
     case.train(trackers=["tensorboard"], log_every=1)
     board = events.EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [point.value for point in board] == pytest.approx([m["loss"] for m in metrics("run")])
+
+
+def test_format_1_still_predicts_and_resumes(case):
+    """tests/format_1 is never regenerated: a later format must go on reading it."""
+    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    name = case.module.removeprefix("train_")
+    call(case.module, "predict", run_dir=name, input="x.npy", device="cpu", precision="fp32")
+    np.testing.assert_allclose(np.load(f"{name}/prediction.npy"), np.load(f"{name}.npy"), atol=1e-3)
+    call(case.module)
+    assert [line["step"] for line in metrics(name)] == [4]
+    assert metrics(name)[0]["loss"] == pytest.approx(np.load(f"{name}_loss.npy"), rel=1e-3)
+
+    torch.save(checkpoint(name) | {"format": 2}, f"{name}/checkpoint.pt")
+    assert "newer format 2" in call(case.module, status=2).err
 
 
 # 6. The fast path is the default.

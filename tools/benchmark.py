@@ -101,7 +101,10 @@ def rain(folder: Path) -> dict[str, Any]:
         rows = Fields("truth", {"path": str(valid), "rows": [0, pred.shape[1]]}, 2)
         s = evaluate.score_channel(pred, rows, channel=0, periodic=False, wet=0.1, pool=4)
         named = {key: s[key] for key in ("crps", "melr", "bias", "spread_skill", "wet_fraction")}
-        return named | {"tail_ratio": s["quantiles"][-1] / s["true_quantiles"][-1]}
+        untapered = evaluate.score_channel(pred, rows, channel=0, periodic=True, wet=0.1, pool=4)
+        named["melr_untapered"] = untapered["melr"]
+        named["tail_ratio"] = s["quantiles"][-1] / s["true_quantiles"][-1]
+        return {key: value for key, value in named.items() if np.isfinite(value)}
 
     def downscale(script: ModuleType, y: Array, members: int = 8, **changes: Any) -> dict[str, Any]:
         factor, output = truth.shape[-1] // y.shape[-1], folder / "out.npy"
