@@ -14,3 +14,10 @@ def rng():
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def on_a_plain_cpu(monkeypatch):
+    """The tolerances are fp32's, so `auto` must mean the same on every machine."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

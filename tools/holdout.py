@@ -1,6 +1,6 @@
 """Turn a run's validation data into a test: what to give `predict`, and what it should return.
 
-    python tools/holdout.py runs/score_t2m --rows 25
+    python tools/holdout.py runs/score_t2m
 
 It writes truth.npy and input.npy into the run folder. A conditional model's input is its
 `valid_input`. Any other's is the truth's block means, over `factor` cells at every
