@@ -13,6 +13,7 @@ import json
 import math
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -27,6 +28,7 @@ import torch
 from numpy.typing import NDArray
 
 FORMAT = 1  # of checkpoints
+SLAB = 2**22  # values that a pass over the data holds at once
 
 Array = NDArray[Any]
 Count = Annotated[int, "a whole number from 1", lambda value: value >= 1]
@@ -203,7 +205,7 @@ def one_each(value: Any, count: int, key: str, what: str) -> tuple[Any, ...]:
 class _Selection:
     path: str = ""
     key: str | None = None
-    rows: tuple[Natural, Natural] | str | None = None
+    rows: tuple[Natural, Natural] | tuple[Natural, Natural, Natural] | str | None = None
     channels: tuple[Natural, ...] | None = None
     layout: Literal["NX", "CX"] | None = None
 
@@ -221,7 +223,8 @@ def open_array(path: str, key: str | None = None) -> Array:
         raise
     except Exception as error:  # NumPy passes on whatever zipfile, zlib and mmap raise
         reason = str(error).split(". ")[0]  # what follows advises unpickling
-        raise InputError(f"cannot read {path}: {reason}; save it with numpy.save") from None
+        fix = "save it with numpy.save, or see tools/convert.py for NetCDF, Zarr and HDF5"
+        raise InputError(f"cannot read {path}: {reason}; {fix}") from None
     require(key is None, f"{path} has no member '{key}': that needs a .npz archive")
     return array
 
@@ -261,6 +264,7 @@ class _Files:
         if isinstance(pick.rows, tuple):
             total = len(self.rows)
             require(pick.rows[1] <= total, f"{path}: rows {list(pick.rows)} pass its {total} rows")
+            require(0 not in pick.rows[2:], f"{path}: the step of rows must be at least 1")
             self.rows = self.rows[slice(*pick.rows)]
         require(len(self.rows), f"{path}: rows={json.dumps(pick.rows)} selects no sample")
         self.channels = list(range(self.shape[0]) if pick.channels is None else pick.channels)
@@ -284,7 +288,14 @@ class Fields:
     `channels`, where known, is enforced, and settles whether a lone leading axis is N or C.
     """
 
-    def __init__(self, name: str, source: Source, ndim: int, channels: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        ndim: int,
+        channels: int | None = None,
+        why: str = "the model needs",
+    ) -> None:
         self.name, counts = name, []
         sources = source if isinstance(source, tuple | list) else (source,)
         require(sources, f"{name} is an empty list; name a file")
@@ -294,7 +305,7 @@ class Fields:
             if channels in (None, counts[-1]):
                 break
         else:
-            raise InputError(f"{name} has {counts[0]} channels; the model needs {channels}")
+            raise InputError(f"{name} has {counts[0]} channels; {why} {channels}")
         sizes = {part.pick.path: (len(part.rows), *part.shape[1:]) for part in self.parts}
         agree = len({(len(part.rows), part.shape[1:]) for part in self.parts}) == 1
         require(agree, f"{name}: joined sources must agree in (N, *grid), but are {sizes}")
@@ -304,14 +315,25 @@ class Fields:
     def __len__(self) -> int:
         return len(self.parts[0].rows)
 
-    def read(self, row: int, cells: Sequence[Array] | None = None) -> Array:
-        """One sample in float64; `cells` holds, for each axis, the indices of the cells to take."""
-        index = ... if cells is None else np.ix_(*cells)
+    def read(self, row: int, cells: Sequence[Array] | slice | None = None) -> Array:
+        """One sample in float64. `cells` holds indices for each axis, or a slice of the first."""
+        index = ... if cells is None else cells if isinstance(cells, slice) else np.ix_(*cells)
         channels = []
         for part in self.parts:
             file, position = part.rows[row].tolist()
             channels += [part.stack(file)[position, channel][index] for channel in part.channels]
         return np.array(channels, dtype=np.float64, order="C")
+
+    def locate(self, row: int) -> str:
+        """Where a sample is, for a message."""
+        part = self.parts[0]
+        file, position = part.rows[row].tolist()
+        return part.paths[file] + (f", row {position}" if len(part.stack(file)) > 1 else "")
+
+    def slabs(self) -> list[slice]:
+        """Slices for `read` that cover a sample, however large, in pieces of bounded size."""
+        depth = max(SLAB // (self.channels * math.prod(self.grid[1:])), 1)
+        return [slice(start, start + depth) for start in range(0, self.grid[0], depth)]
 
     def window_starts(self, length: int) -> Array:
         """The rows that begin `length` consecutive rows of one file."""
@@ -320,6 +342,12 @@ class Fields:
             span = part.rows[starts + length - 1] - part.rows[starts]
             starts = starts[(span == (0, length - 1)).all(axis=1)]
         return starts
+
+
+def _pool(a: Array, b: Array) -> Array:
+    """Join two stacks of count, mean and summed squares, with no difference of large sums."""
+    share, gap = b[0] / (a[0] + b[0]).clip(1), b[1] - a[1]
+    return np.stack([a[0] + b[0], a[1] + gap * share, a[2] + (b[2] + gap**2 * a[0] * share)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -344,27 +372,32 @@ class Normalization:
         log = np.reshape(one_each(transform, fields.channels, "transform", each), shape) == "log"
         epsilon = one_each(epsilon if log.any() else 0.0, fields.channels, "log_epsilon", each)
         epsilon = np.reshape(epsilon, shape)
-        count, mean, squares, stds, present = np.zeros((5, *log.shape))
+        total, (stds, present) = np.zeros((3, *log.shape)), np.zeros((2, *log.shape))
         low, high = np.full((2, *log.shape), np.nan)
-        never_seen = np.ones(fields.shape[1:], bool)
+        never_seen: Array = np.broadcast_to(False, fields.shape[1:])
         for row in range(len(fields)):
-            x = fields.read(row)
-            where, known = f"{fields.name}, sample {row}", ~np.isnan(x)
-            require(not np.isinf(x).any(), f"{where} holds inf; mark missing values with NaN")
-            low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
-            high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
-            for channel in np.flatnonzero(log & (low + epsilon <= 0)):
-                value = f"channel {channel} holds {low.flat[channel]:g}, which has no log"
-                raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
-            np.log(x + epsilon, out=x, where=log)
-            n = known.sum(axes, keepdims=True)
-            own_mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
-            own_squares = np.nansum((x - own_mean) ** 2, axes, keepdims=True)
-            share = n / (count + n).clip(1)  # Chan's update: no difference of large sums
-            squares += own_squares + (own_mean - mean) ** 2 * count * share
-            mean += (own_mean - mean) * share
-            stds += np.sqrt(own_squares / n.clip(1))
-            count, present, never_seen = count + n, present + (n > 0), never_seen & ~known
+            where, sample = f"{fields.name}, sample {row}", np.zeros_like(total)
+            for slab in fields.slabs():
+                x = fields.read(row, slab)
+                require(not np.isinf(x).any(), f"{where} holds inf; mark missing values with NaN")
+                low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
+                high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
+                for channel in np.flatnonzero(log & (low + epsilon <= 0)):
+                    value = f"channel {channel} holds {low.flat[channel]:g}, which has no log"
+                    raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
+                np.log(x + epsilon, out=x, where=log)
+                gaps = np.isnan(x)
+                n = (~gaps).sum(axes, keepdims=True)
+                mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
+                squares = np.nansum((x - mean) ** 2, axes, keepdims=True)
+                sample = _pool(sample, np.stack([n, mean, squares]))
+                if row == 0 and gaps.any() and not never_seen.flags.writeable:
+                    never_seen = never_seen.copy()
+                if never_seen.flags.writeable:
+                    never_seen[:, slab] = gaps & (never_seen[:, slab] | (row == 0))
+            total, present = _pool(total, sample), present + (sample[0] > 0)
+            stds += np.sqrt(sample[2] / sample[0].clip(1))
+        count, mean, squares = total
         std = np.sqrt(squares / count.clip(1)) * (high > low)
         missing = 1 - count / (len(fields) * math.prod(fields.grid))
         return cls(log, epsilon, mean, std, stds / present.clip(1), low, high, missing, never_seen)
@@ -390,7 +423,11 @@ class Normalization:
         return x.astype(np.float32)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {name: torch.tensor(value) for name, value in vars(self).items()}
+        """A broadcast array stays one: a mask that hides nothing takes one byte at any size."""
+        return {
+            name: torch.tensor(x if any(x.strides) else x.flat[0]).expand(x.shape)
+            for name, x in vars(self).items()
+        }
 
     @classmethod
     def from_state_dict(cls, state: dict[str, torch.Tensor]) -> "Normalization":
@@ -490,6 +527,11 @@ class Output:
         self.partial = path.with_name(path.name + ".partial")
 
     def create(self) -> None:
+        self.partial.unlink(missing_ok=True)
+        folder = next(each for each in self.path.absolute().parents if each.exists())
+        size, free = 4 * math.prod(self.shape), shutil.disk_usage(folder).free
+        short = f"output {self.path} needs {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free"
+        require(size <= free, f"{short}; choose another disk, or fewer members or rows")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         np.lib.format.open_memmap(self.partial, "w+", np.float32, self.shape)
 
@@ -499,6 +541,18 @@ class Output:
         with self.partial.open("r+b") as file:
             file.seek(4 * (index * block.size - math.prod(self.shape)), os.SEEK_END)
             file.write(block.astype(np.float32).tobytes())
+
+    def write_strip(self, corner: Sequence[int], strip: Array) -> None:
+        """Write a part of a sample, (C, *sides), that spans the last axis of the grid.
+
+        `corner` is the index of its first cell, with the sample counted through all members.
+        """
+        shape = (math.prod(self.shape[: -strip.ndim]), *self.shape[-strip.ndim :])
+        with self.partial.open("r+b") as file:
+            for plane in np.ndindex(strip.shape[:-2]):
+                first = int(np.ravel_multi_index(np.add(corner, (0, *plane, 0, 0)), shape))
+                file.seek(4 * (first - math.prod(shape)), os.SEEK_END)
+                file.write(strip[plane].astype(np.float32).tobytes())
 
     def finish(self) -> None:
         self.partial.replace(self.path)

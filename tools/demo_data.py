@@ -8,12 +8,16 @@ cosmo/{train,valid}_*.npy, from a particle-mesh N-body code, all at redshift 0:
     density       (N, 1, 32, 32, 32)  evolved density 1 + δ, by cloud-in-cell
     zeldovich     (N, 3, 32, 32, 32)  first-order displacement of each particle, in Mpc/h
     displacement  (N, 3, 32, 32, 32)  evolved displacement, in Mpc/h
+    lowres        (N, 3, 16, 16, 16)  the same from a run of the same modes with 1/8 the particles
 
 flow/{train_*,valid}.npy, one trajectory of a forced periodic 2D flow in each file:
     (T, 3, 32, 32)  the velocity along each axis, and a temperature that the flow stirs
 
 rain/{train,valid}.npy, independent draws of a statistical model of rain:
     (N, 1, 64, 64)  in mm/h: mostly dry, with a heavy tail
+
+sensors/{train,valid}_{a,b,c}.npy, three imagers that view vegetation, soil, water and cloud:
+    (N, bands, 32, 32)  reflectance. No training scene is seen twice; all see the validation scenes.
 """
 
 import argparse
@@ -113,6 +117,14 @@ def linear_field(rng: np.random.Generator, side: int = SIDE) -> Tensor:
     amplitude[k > 0] = np.sqrt(linear_power(k[k > 0]) / CELL**3)
     white = torch.from_numpy(rng.standard_normal((side,) * 3))
     return torch.fft.irfftn(torch.fft.rfftn(white) * torch.from_numpy(amplitude)).float()
+
+
+def halve_resolution(linear: Tensor) -> Tensor:
+    """The modes that a grid of half the side can hold, sampled at the centres of 2³ blocks."""
+    k = wavevectors(len(linear))
+    held = (k.abs() < math.pi / 2 - 1e-4).all(0)
+    half_cell = torch.exp(0.5j * k.sum(0))
+    return torch.fft.irfftn(torch.fft.rfftn(linear) * held * half_cell)[::2, ::2, ::2]
 
 
 def inverse_divergence(side: int, smooth: bool = False) -> Tensor:
@@ -219,6 +231,40 @@ def rain_field(rng: np.random.Generator, side: int = 64) -> Tensor:
     return torch.from_numpy(np.expm1(1.5 * (gaussian - 0.7)).clip(0)).float()
 
 
+# Each band's centre in µm, and each simulated sensor's bands.
+BANDS = {"blue": 0.47, "green": 0.55, "red": 0.65, "edge": 0.72, "nir": 0.86, "vapour": 0.94}
+BANDS |= {"swir1": 1.6, "swir2": 2.2}
+SENSORS = {
+    "a": ["blue", "red", "nir", "swir1"],
+    "b": ["edge", "swir2", "red", "nir", "swir1"],
+    "c": ["green", "vapour", "blue", "red", "edge", "nir"],
+}
+
+
+def scene(rng: np.random.Generator, side: int = 32) -> dict[str, Array]:
+    """Each band's reflectance: a mixed surface, under a cloud and absorbing water vapour."""
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(2 * side)] * 2))
+    amplitude = (k**2 + 0.03**2) ** -0.9
+    modes = np.fft.fft2(rng.standard_normal((6, *k.shape))) * amplitude
+    maps = np.fft.ifft2(modes).real[:, :side, :side] / np.sqrt(np.mean(amplitude**2))
+    leaves, lakes, clouds, greenness, dampness, humidity = maps
+    cover, water = 1 / (1 + np.exp(-2 * leaves)), 1 / (1 + np.exp(6 - 6 * lakes))
+    depth, um = np.expm1(1.5 * (clouds - 0.3)).clip(0), np.array([*BANDS.values()])[:, None, None]
+
+    def bump(centre: float, width: float) -> Array:
+        return np.exp(-(((um - centre) / width) ** 2))
+
+    liquid = 0.6 * bump(1.5, 0.3) + 1.2 * bump(2.1, 0.35)  # absorption by water in leaves and drops
+    edge = 1 / (1 + np.exp((0.70 + 0.03 * cover + 0.004 * greenness - um) / 0.015))
+    leaf = 0.03 + 0.07 * bump(0.55, 0.04) + 0.45 * edge * np.exp(-(1 + cover) * liquid)
+    soil = 0.35 * np.tanh(um - 0.3) * np.exp(0.1 * dampness * (1 + liquid))
+    ground = water * 0.06 * bump(0.45, 0.2) + (1 - water) * (cover * leaf + (1 - cover) * soil)
+    cloud = depth / (depth + 2) * np.exp(-0.4 * liquid * np.sqrt(depth))  # after two-stream theory
+    seen = cloud + (2 / (depth + 2)) ** 2 * ground / (1 - cloud * ground)
+    seen *= np.exp(-bump(0.94, 0.03) * np.exp(0.1 * humidity) / (1 + depth))
+    return dict(zip(BANDS, seen, strict=True))
+
+
 def save(path: Path, fields: Tensor) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     np.save(path, fields.numpy())
@@ -229,6 +275,8 @@ def make_cosmo(folder: Path, seed: int, boxes: int) -> None:
     for stream, (split, count) in enumerate({"train": boxes, "valid": -(-boxes // 8)}.items()):
         rng = np.random.default_rng([seed, stream])
         runs = [nbody(linear_field(rng)) for _ in tqdm(range(count), "N-body", disable=None)]
+        for run in runs:  # its cells are twice as long
+            run["lowres"] = 2 * nbody(halve_resolution(run["linear"][0]))["displacement"]
         for name in runs[0]:
             save(folder / f"{split}_{name}.npy", torch.stack([run[name] for run in runs]))
 
@@ -251,11 +299,23 @@ def make_rain(folder: Path, seed: int) -> None:
         save(folder / f"{split}.npy", torch.stack([rain_field(rng) for _ in range(count)]))
 
 
+def make_sensors(folder: Path, seed: int) -> None:
+    rng = np.random.default_rng([seed, 4])
+    held_out = [scene(rng) for _ in range(64)]
+    for name, bands in SENSORS.items():
+        for split, scenes in {"train": [scene(rng) for _ in range(256)], "valid": held_out}.items():
+            x = np.array([[each[band] for band in bands] for each in scenes])
+            noisy = x + 0.001 * rng.standard_normal(x.shape)
+            save(folder / f"{split}_{name}.npy", torch.from_numpy(noisy).float())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("which", nargs="?", choices=["cosmo", "flow", "rain"], help="default: all")
+    parser.add_argument(
+        "which", nargs="?", choices=["cosmo", "flow", "rain", "sensors"], help="default: all"
+    )
     parser.add_argument("--out", type=Path, default=Path("data/demo"), help="default: data/demo")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--boxes", type=int, default=128, help="for training; 1/8 more validate")
@@ -269,6 +329,8 @@ def main() -> None:
         make_flow(args.out / "flow", args.seed, args.frames)
     if args.which in (None, "rain"):
         make_rain(args.out / "rain", args.seed)
+    if args.which in (None, "sensors"):
+        make_sensors(args.out / "sensors", args.seed)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ docs/evaluation.md defines each score.
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import sys
@@ -187,6 +188,41 @@ def score_channel(
     }
 
 
+def cloud_in_cell(displacement: Array, box_size: float) -> Array:
+    """The density over its mean, of particles moved by (ndim, *grid) from the cells' centres."""
+    grid = displacement.shape[1:]
+    position = np.indices(grid) + displacement * (grid[0] / box_size)
+    below, density = np.floor(position).astype(int), np.zeros(math.prod(grid))
+    shares = (1 + below - position, position - below)
+    for corner in itertools.product((0, 1), repeat=len(grid)):
+        nodes = np.ravel_multi_index(
+            [b + c for b, c in zip(below, corner, strict=True)], grid, "wrap"
+        )
+        weights = math.prod(shares[c][axis] for axis, c in enumerate(corner))
+        density += np.bincount(nodes.ravel(), np.ravel(weights), density.size)
+    return density.reshape(grid)
+
+
+def score_density(pred: Array, truth: Fields, box_size: float) -> Scores:
+    """Compare the densities that the first `ndim` channels give, as displacements."""
+    ndim, total = len(truth.grid), np.zeros(())
+    require(0 < box_size < math.inf, "--box-size must be above 0")
+    require(truth.channels >= ndim, f"--box-size needs a displacement's {ndim} channels first")
+    for row in range(len(truth)):
+        boxes = np.concatenate([pred[:, row, :ndim], truth.read(row)[None, :ndim]])
+        require(np.isfinite(boxes).all(), f"--box-size: sample {row} has a missing displacement")
+        *members, true = (cloud_in_cell(box, box_size) for box in boxes)
+        total = total + spectra(np.array(members), true, periodic=True) / len(truth)
+    power, true_power, cross = total
+    return {
+        "k": shells(truth.grid)[1],
+        "power": power,
+        "true_power": true_power,
+        "transfer": np.sqrt(power / true_power),
+        "correlation": cross / np.sqrt(power * true_power),
+    }
+
+
 def table(channels: list[Scores]) -> str:
     def rows(s: Scores) -> dict[str, float]:
         named = {
@@ -214,9 +250,10 @@ def table(channels: list[Scores]) -> str:
     return "\n".join(lines)
 
 
-def to_json(channels: list[Scores], members: int) -> str:
+def to_json(channels: list[Scores], members: int, density: Scores | None = None) -> str:
     """JSON has no NaN, so a score that does not exist is null."""
-    text = json.dumps({"members": members, "channels": channels}, default=np.ndarray.tolist)
+    scores = {"members": members, "channels": channels} | ({"density": density} if density else {})
+    text = json.dumps(scores, default=np.ndarray.tolist)
     return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1) + "\n"
 
 
@@ -228,6 +265,7 @@ def draw(
     channel: int,
     scores: Scores,
     metrics: list[dict[str, float]],
+    density: Scores | None = None,
 ) -> None:
     """The middle sample (of a box, its middle slice) above the scores of all samples."""
     try:
@@ -274,6 +312,9 @@ def draw(
     ratios.axhline(1, color="0.7")
     ratios.plot(k, scores["transfer"], "C1", label="amplitude T(k)")
     ratios.plot(k, scores["correlation"], "C0", label="correlation r(k)")
+    if density:
+        ratios.plot(k, density["transfer"], "C1:", label="T(k) of the density")
+        ratios.plot(k, density["correlation"], "C0:", label="r(k) of the density")
     ratios.set(title="Members against truth", xlabel=label)
     ranks.bar(range(len(pred) + 1), scores["rank_histogram"])
     ranks.axhline(1 / (len(pred) + 1), color="k", linestyle=":")
@@ -323,6 +364,9 @@ def main() -> None:
     parser.add_argument("--periodic", action="store_true", help="take spectra without a taper")
     parser.add_argument("--wet", type=float, default=0.1, help="a cell above this is wet (0.1)")
     parser.add_argument("--pool", type=int, default=4, help="block side for pooled correlation (4)")
+    parser.add_argument(
+        "--box-size", type=float, help="the first axis's length: score displacements as density too"
+    )
     parser.add_argument("--json", type=Path, help="write every score and curve here")
     parser.add_argument("--plot", type=Path, help="draw the picture here; needs matplotlib")
     parser.add_argument("--input", type=parse_value, help="the model's input, for the picture")
@@ -341,14 +385,19 @@ def main() -> None:
                 score_channel(pred, truth, channel, args.periodic, args.wet, args.pool)
                 for channel in range(truth.channels)
             ]
+            density = None if args.box_size is None else score_density(pred, truth, args.box_size)
         print(f"{len(pred)} members, {len(truth)} samples\n{table(channels)}")
+        if density:
+            errors = np.abs(density["transfer"] ** 2 - 1)[: max(min(truth.grid) // 4, 1)]
+            print(f"largest error of the density's power, up to half Nyquist: {errors.max():.2%}")
         if args.json:
             args.json.parent.mkdir(parents=True, exist_ok=True)
-            args.json.write_text(to_json(channels, len(pred)))
+            args.json.write_text(to_json(channels, len(pred), density))
         if args.plot:
             args.plot.parent.mkdir(parents=True, exist_ok=True)
             metrics = [json.loads(line) for line in log]
-            draw(args.plot, pred, truth, given, args.channel, channels[args.channel], metrics)
+            shown = channels[args.channel]
+            draw(args.plot, pred, truth, given, args.channel, shown, metrics, density)
             print(f"picture: {args.plot}")
 
 
