@@ -9,6 +9,7 @@ import functools
 import glob
 import importlib
 import inspect
+import io
 import json
 import math
 import os
@@ -19,15 +20,19 @@ import sys
 import time
 import types
 import typing
+import uuid
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 FORMAT = 1  # of checkpoints
+PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
 
 Array = NDArray[Any]
@@ -67,6 +72,23 @@ def say(message: str) -> None:
     """Print once for the whole job."""
     if not int(os.environ.get("RANK", 0)):
         print(message, flush=True)
+
+
+class _Lines(io.StringIO):
+    def write(self, text: str) -> int:
+        if text.strip():
+            say(text.strip())
+        return len(text)
+
+
+def progress_bar(name: str, work: int | Sequence[Any], done: int = 0) -> "tqdm[Any]":
+    """Over a count or a list: a bar on a terminal, and in a batch log a plain line each minute."""
+    style: dict[str, Any] = {"leave": False, "disable": int(os.environ.get("RANK", 0)) > 0}
+    if not sys.stderr.isatty():
+        line = "{desc}: {n} of {total}, {rate_fmt}, {remaining} left"
+        style |= {"file": _Lines(), "bar_format": line, "delay": PAUSE, "mininterval": PAUSE}
+        style |= {"maxinterval": math.inf}
+    return tqdm(range(work) if isinstance(work, int) else work, name, initial=done, **style)
 
 
 # Settings
@@ -229,7 +251,7 @@ def open_array(path: str, key: str | None = None) -> Array:
     return array
 
 
-def _natural_order(path: str) -> list[int | str]:
+def natural_order(path: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
 
 
@@ -242,7 +264,7 @@ class _Files:
         require(pick.path, f'{json.dumps(source)} needs a "path"')
         path = os.path.expanduser(pick.path)
         single = os.path.exists(path)
-        self.paths = [path] if single else sorted(glob.glob(path), key=_natural_order)
+        self.paths = [path] if single else sorted(glob.glob(path), key=natural_order)
         fix = "run `python tools/demo_data.py`" if "data/demo/" in path else "check the path"
         require(self.paths, f"no file matches {path} from {Path.cwd()}; {fix}")
         self.ndim, self.layout = ndim, pick.layout or layout or ("NX" if single else "CX")
@@ -438,18 +460,32 @@ class Normalization:
 
 
 @contextlib.contextmanager
-def _atomic(path: Path) -> Iterator[IO[bytes]]:
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "free some space or choose a folder that you can write to, and run it again"
+        raise InputError(f"cannot write {path}: {error.strerror}; {fix}") from None
+
+
+def _replace(path: Path, content: bytes | memoryview) -> None:
+    """At any moment, `path` holds all of the old content or all of the new."""
     partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with _writing(path), partial.open("wb") as file:
+        try:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def load_checkpoint(path: Path, script: str) -> dict[str, Any]:
     require(path.is_file(), f"no checkpoint at {path}; train first, or set checkpoint or run_dir")
     try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+            require(archive.testzip() is None, "a bad checksum")
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         version, writer = state["format"], state["config"]["script"]
     except Exception:  # what a damaged archive raises depends on the damage
@@ -470,16 +506,17 @@ class RunFolder:
         except ImportError as error:
             raise InputError(f"trackers: {error}; install it with pip") from None
         self.path = Path(config["run_dir"])
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.metrics = (self.path / "metrics.jsonl").open("a+b")
+        with _writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.metrics = (self.path / "metrics.jsonl").open("a+b")
         try:
             fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another job is training in {self.path}; set run_dir") from None
         except OSError as error:  # some cluster file systems have no locks
             say(f"{self.path} cannot be locked against a second job: {error}")
-        with _atomic(self.path / "config.json") as file:
-            file.write(json.dumps(config, indent=2).encode() + b"\n")
+        (self.path / "stopped").unlink(missing_ok=True)
+        _replace(self.path / "config.json", json.dumps(config, indent=2).encode() + b"\n")
         self.metrics.seek(0)
         whole = (line for line in self.metrics if line.endswith(b"}\n"))
         self.metrics.truncate(sum(len(line) for line in whole if json.loads(line)["step"] <= step))
@@ -489,23 +526,34 @@ class RunFolder:
             folder = self.path / "tensorboard"
             self.board = found["tensorboard"].SummaryWriter(folder, purge_step=step + 1)
         if "wandb" in found:
-            name = self.path.resolve().name
-            self.wandb = found["wandb"].init(dir=self.path, group=name, config=config)
+            name, identity = self.path.resolve().name, self.path / "wandb_id"
+            if not identity.exists():
+                _replace(identity, uuid.uuid4().hex.encode())
+            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
+            self.wandb = found["wandb"].init(dir=self.path, config=config, **same_run)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         values = {name: value for name, value in values.items() if math.isfinite(value)}
-        self.metrics.write(json.dumps({"step": step} | values).encode() + b"\n")
-        self.metrics.flush()
-        os.fsync(self.metrics.fileno())  # a checkpoint must never be ahead of the log
+        with _writing(self.path / "metrics.jsonl"):
+            self.metrics.write(json.dumps({"step": step} | values).encode() + b"\n")
+            self.metrics.flush()
+            os.fsync(self.metrics.fileno())  # a checkpoint must never be ahead of the log
         if self.board:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
+            self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb:
-            self.wandb.log(values, step=step)
+            self.wandb.log(values, step=step, commit=True)
 
     def save(self, name: str, state: dict[str, Any]) -> None:
-        with _atomic(self.path / name) as file:
-            torch.save({"format": FORMAT} | state, file)
+        content = io.BytesIO()  # writing to the disk itself, torch would hide the cause of an error
+        torch.save({"format": FORMAT} | state, content)
+        _replace(self.path / name, content.getbuffer())
+
+    def mark_stopped(self, signals: Sequence[int]) -> None:
+        """Tell a job script that the run is saved but unfinished, and why."""
+        cause = signal.Signals(signals[0]).name if signals else "max_minutes, or another rank"
+        _replace(self.path / "stopped", f"{cause}\n".encode())
 
     def close(self) -> None:
         self.metrics.close()
@@ -513,6 +561,12 @@ class RunFolder:
             self.board.close()
         if self.wandb:
             self.wandb.finish()
+
+
+def require_space(path: Path, size: int) -> None:
+    free = shutil.disk_usage(next(each for each in path.absolute().parents if each.exists())).free
+    short = f"output {path} needs {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free"
+    require(size <= free, f"{short}; choose another disk, or fewer members or rows")
 
 
 class Output:
@@ -528,17 +582,15 @@ class Output:
 
     def create(self) -> None:
         self.partial.unlink(missing_ok=True)
-        folder = next(each for each in self.path.absolute().parents if each.exists())
-        size, free = 4 * math.prod(self.shape), shutil.disk_usage(folder).free
-        short = f"output {self.path} needs {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free"
-        require(size <= free, f"{short}; choose another disk, or fewer members or rows")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        np.lib.format.open_memmap(self.partial, "w+", np.float32, self.shape)
+        require_space(self.path, 4 * math.prod(self.shape))
+        with _writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            np.lib.format.open_memmap(self.partial, "w+", np.float32, self.shape)
 
     def write(self, index: int, block: Array) -> None:
         """Write the `index`-th of the equal blocks that make up the file."""
         # Not through a map: on a shared disk, nodes would overwrite each other's part of a page.
-        with self.partial.open("r+b") as file:
+        with _writing(self.path), self.partial.open("r+b") as file:
             file.seek(4 * (index * block.size - math.prod(self.shape)), os.SEEK_END)
             file.write(block.astype(np.float32).tobytes())
 
@@ -548,7 +600,7 @@ class Output:
         `corner` is the index of its first cell, with the sample counted through all members.
         """
         shape = (math.prod(self.shape[: -strip.ndim]), *self.shape[-strip.ndim :])
-        with self.partial.open("r+b") as file:
+        with _writing(self.path), self.partial.open("r+b") as file:
             for plane in np.ndindex(strip.shape[:-2]):
                 first = int(np.ravel_multi_index(np.add(corner, (0, *plane, 0, 0)), shape))
                 file.seek(4 * (first - math.prod(shape)), os.SEEK_END)

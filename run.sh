@@ -1,13 +1,26 @@
 #!/usr/bin/env bash
-# ./run.sh                       the demo, `score`
-# ./run.sh NAME [key=value ...]  train an experiment of config.json, then predict and score it
-# ./run.sh setup                 only install, into .venv
-# ./run.sh test [pytest args]    install the test tools too, and run the tests
+# ./run.sh                            the demo, `score`
+# ./run.sh NAME [key=value ...]       train an experiment of config.json, then predict and score it
+# sbatch run.sh NAME [key=value ...]  the same on each node, requeueing itself until it is done
+# ./run.sh setup                      only install, into .venv
+# ./run.sh test [pytest args]         install the test tools too, and run the tests
 #
 # PYTHON=/path/to/python uses that environment as it is, and installs nothing.
-# NPROC sets the number of ranks; the default is one for each GPU, or one for all the CPU's cores.
+# NPROC sets the ranks on a node; the default is one for each GPU, or one for all the CPU's cores.
+
+#SBATCH --job-name=field-emulators
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")"
+
+here=$(dirname "${BASH_SOURCE[0]}")
+if [[ ! -f $here/common.py && -n ${SLURM_JOB_ID:-} ]]; then # sbatch runs a copy from its spool
+  here=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
+  here=$(dirname "${here%%.sh *}")
+fi
+cd "$here"
 
 # Installs a requirements file into .venv, unless it is there and unchanged.
 install() {
@@ -22,7 +35,7 @@ install() {
 name=${1:-score}
 shift || true
 case $name in
-  -h | --help) sed -n '2,8s/^# \{0,1\}//p' run.sh && exit ;;
+  -h | --help) sed -n '2,9s/^# \{0,1\}//p' run.sh && exit ;;
 esac
 python=${PYTHON:-$PWD/.venv/bin/python}
 install requirements.txt
@@ -34,7 +47,7 @@ esac
 # Resolve the settings as the script will, so that a mistake in them stops us here.
 plan=$(
   "$python" - --experiment "$name" "$@" <<'PYTHON'
-import importlib, json, pathlib, sys, torch, common
+import importlib, json, os, pathlib, sys, torch, common
 
 with common.exit_on_bad_input():
     experiment = common.read_config(pathlib.Path("config.json")).get(sys.argv[2], {})
@@ -44,34 +57,66 @@ with common.exit_on_bad_input():
     settings = importlib.import_module(pathlib.Path(script).stem).Settings
     _, cfg = common.parse_command_line(settings, script, None)
 gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-print(script, cfg.run_dir, cfg.steps, sep="\n")
-print(cfg.output or f"{cfg.run_dir}/prediction.npy", cfg.members or 4, sep="\n")
-print(min(gpus, cfg.batch_size) or 1, int("data/demo/" in json.dumps(cfg.train_data)), sep="\n")
-print(int(cfg.valid_data is not None), int(all(cfg.wraps)), sep="\n")
+print(script, cfg.run_dir, cfg.output or f"{cfg.run_dir}/prediction.npy", sep="\n")
+print(cfg.members or (1 if script == "train_fields.py" and cfg.factor == 1 else 4))
+print(min(gpus, cfg.batch_size // int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) or 1)
+sources = json.dumps(cfg.sensors if script == "train_gan.py" else cfg.train_data)
+print(int("data/demo/" in sources))
+print(int("valid_data" in sources or getattr(cfg, "valid_data", None) is not None))
+scoring = ["--ndim", cfg.ndim, *["--periodic"] * all(cfg.wraps)]
+if "data/demo/cosmo/train_displacement" in sources:
+    scoring += ["--box-size", 250]
+print(*scoring)
 PYTHON
 )
-IFS=$'\n' read -rd '' script run_dir steps output members ranks demo scored periodic <<<"$plan" || true
+IFS=$'\n' read -rd '' script run_dir output members ranks demo scored scoring <<<"$plan" || true
 
-launch() {
-  "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
-    --nproc_per_node="${NPROC:-$ranks}" --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-    "$script" --experiment "$name" "$@"
-}
+torchrun=("$python" -m torch.distributed.run "--nproc_per_node=${NPROC:-$ranks}"
+  "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+batch_job=
+if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then
+  batch_job=$SLURM_JOB_ID
+  first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+  first=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110} # time to save
+  torchrun=(srun "--ntasks=$SLURM_JOB_NUM_NODES" --ntasks-per-node=1
+    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "${torchrun[@]}"
+    "--nnodes=$SLURM_JOB_NUM_NODES" --rdzv-backend=c10d "--rdzv-id=$batch_job"
+    "--rdzv-endpoint=$first:$((20000 + batch_job % 10000))")
+else
+  torchrun+=(--standalone --local-addr=127.0.0.1)
+fi
 
-if ((demo)) && [[ ! -f data/demo/rain/valid.npy ]]; then # the last file that it writes
+if ((demo)) && [[ ! -f data/demo/sensors/valid_c.npy ]]; then # the last file that it writes
   "$python" tools/demo_data.py
 fi
-launch train "$@"
-"$python" -c 'import sys, torch; sys.exit(torch.load(sys.argv[1], "cpu")["step"] < int(sys.argv[2]))' \
-  "$run_dir/checkpoint.pt" "$steps" || exit 0 # stopped early, and has said so
+
+# torchrun exits with 1 after a signal and after a crash alike. Only a clean stop leaves `stopped`.
+rm -f -- "$run_dir/stopped"
+status=0
+"${torchrun[@]}" "$script" --experiment "$name" train "$@" || status=$?
+if [[ -f $run_dir/stopped ]]; then
+  cause=$(<"$run_dir/stopped")
+  if [[ -n $batch_job && $cause != SIGTERM && $cause != SIGINT ]]; then
+    echo "Stopped by $cause: requeueing job $batch_job."
+    scontrol requeue "$batch_job"
+  fi
+  exit
+fi
+((status == 0)) || exit "$status"
 if ((!scored)); then
   echo "With no valid_data there is nothing to score. Next: python $script predict --help"
   exit
 fi
 
-"$python" tools/holdout.py "$run_dir"
-launch predict "$@" "input=$run_dir/input.npy" "members=$members"
-evaluate=(tools/evaluate.py --truth "$run_dir/truth.npy" --pred "$output" --run "$run_dir")
-((!periodic)) || evaluate+=(--periodic)
-"$python" "${evaluate[@]}" --input "$run_dir/input.npy" \
-  --json "$run_dir/scores.json" --plot "$run_dir/report.png"
+if ! "$python" tools/holdout.py "$run_dir"; then
+  [[ $script == train_gan.py ]] || exit 2 # two sensors need not have a truth to score by
+  echo "The run is finished. Next: python $script predict --help"
+  exit
+fi
+"${torchrun[@]}" "$script" --experiment "$name" predict "$@" "input=$run_dir/input.npy" \
+  "members=$members"
+read -ra options <<<"$scoring"
+"$python" tools/evaluate.py --truth "$run_dir/truth.npy" --pred "$output" --run "$run_dir" \
+  --input "$run_dir/input.npy" --json "$run_dir/scores.json" --plot "$run_dir/report.png" \
+  "${options[@]}"

@@ -19,6 +19,7 @@ import datetime
 import functools
 import itertools
 import math
+import operator
 import os
 import signal
 import statistics
@@ -35,8 +36,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
-from tqdm import tqdm
 
 import common
 from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
@@ -84,6 +85,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
+    activation_checkpointing: bool = False  # compute each block twice, to save memory
     workers: Count = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
@@ -177,12 +179,17 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
+        again = functools.partial(recompute, use_reentrant=False)
+        self.run: Any = again if cfg.activation_checkpointing else operator.call
+
+    def block(self, index: int, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+        scale, shift = self.modulation[index](noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, 1)
+        h = torch.addcmul(shift, convolve(self.first[index], F.silu(x), wraps), 1 + scale)
+        return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        for first, second, modulation in zip(self.first, self.second, self.modulation, strict=True):
-            scale, shift = modulation(noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, dim=1)
-            h = torch.addcmul(shift, convolve(first, F.silu(x), wraps), 1 + scale)
-            x = x + convolve(second, F.silu(h), wraps)
+        for index in range(len(self.first)):
+            x = self.run(self.block, index, x, noise, wraps)
         return x
 
 
@@ -774,7 +781,7 @@ def train(cfg: Settings, job: Job) -> None:
     weights = sum(parameter.numel() for parameter in model.parameters())
     say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
     say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = tqdm(initial=progress.step, total=cfg.steps, disable=job.rank > 0 or None, leave=False)
+    bar = common.progress_bar("training", cfg.steps, progress.step)
     clock, clock_step = time.monotonic(), progress.step
 
     for batches in prefetch(cfg, job, examples, progress.step):
@@ -835,6 +842,8 @@ def train(cfg: Settings, job: Job) -> None:
         # While steps fail, the weights may be the cause: keep the checkpoint from before.
         if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
             save("checkpoint.pt")
+        if folder and stop and not last:
+            folder.mark_stopped(signals)
         if last or stop:
             break
 
@@ -927,9 +936,8 @@ def predict(cfg: Settings, job: Job) -> None:
         output.create()
     dist.barrier()
 
-    pause = 0.1 if sys.stderr.isatty() else 30
     pieces = job.share(count, cfg.micro_batch or cfg.batch_size)
-    for piece in tqdm(pieces, "sampling", disable=job.rank > 0, mininterval=pause):
+    for piece in common.progress_bar("sampling", pieces):
         given = downscaler(piece) if fields else None
         for member in range(members):
             indices = [member * count + row for row in piece]

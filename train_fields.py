@@ -19,6 +19,7 @@ import glob
 import inspect
 import itertools
 import math
+import operator
 import os
 import re
 import signal
@@ -36,8 +37,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
-from tqdm import tqdm
 
 import common
 from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
@@ -109,6 +110,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
+    activation_checkpointing: bool = False  # compute each block twice, to save memory
     workers: Count = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
@@ -200,17 +202,24 @@ class Level(nn.Module):
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         self.gather = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
-        self.expand = nn.ModuleList(nn.Linear(width, 4 * width) for _ in range(cfg.blocks))
+        self.gate = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
+        self.value = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
         self.project = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(cfg.blocks))
         for parameter in self.project.parameters():
             nn.init.zeros_(parameter)
+        again = functools.partial(recompute, use_reentrant=False)
+        self.run: Any = again if cfg.activation_checkpointing else operator.call
+
+    def block(self, index: int, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+        h = WrapAround.apply(x, wraps) if any(wraps) else x
+        h = convolve(h, *self.gather[index].parameters())
+        z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
+        z = F.silu(self.gate[index](z)) * self.value[index](z)
+        return centre(x, h.shape[2:]) + self.project[index](z).movedim(-1, 1)
 
     def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        for gather, expand, project in zip(self.gather, self.expand, self.project, strict=True):
-            h = convolve(WrapAround.apply(x, wraps) if any(wraps) else x, *gather.parameters())
-            z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
-            gate, value = expand(z).chunk(2, dim=-1)
-            x = centre(x, h.shape[2:]) + project(F.silu(gate) * value).movedim(-1, 1)
+        for index in range(len(self.gather)):
+            x = self.run(self.block, index, x, wraps)
         return x
 
 
@@ -888,7 +897,7 @@ def train(cfg: Settings, job: Job) -> None:
     say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
     say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {examples.size}")
     say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = tqdm(initial=progress.step, total=cfg.steps, disable=job.rank > 0 or None, leave=False)
+    bar = common.progress_bar("training", cfg.steps, progress.step)
     clock, clock_step = time.monotonic(), progress.step
 
     for batches in prefetch(cfg, job, examples, progress.step):
@@ -959,6 +968,8 @@ def train(cfg: Settings, job: Job) -> None:
         # While steps fail, the weights may be the cause: keep the checkpoint from before.
         if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
             save("checkpoint.pt")
+        if folder and stop and not last:
+            folder.mark_stopped(signals)
         if last or stop:
             break
 
@@ -1039,8 +1050,7 @@ def predict(cfg: Settings, job: Job) -> None:
     tile = math.ceil((cfg.tile or max(grid)) / stride(cfg)) * stride(cfg)
     *across, along = [[range(side)[at : at + tile] for at in range(0, side, tile)] for side in grid]
     strips = list(itertools.product(range(members * count), *across))[job.rank :: job.ranks]
-    pause = 0.1 if sys.stderr.isatty() else 30
-    for index, *span in tqdm(strips, "predicting", disable=job.rank > 0, mininterval=pause):
+    for index, *span in common.progress_bar("predicting", strips):
         seed = noise_seed(cfg, PREDICT, index)
         read = functools.partial(read_input, cfg, fields, norms, index % count, seed=seed)
         y = norm.decode(

@@ -19,6 +19,7 @@ import datetime
 import functools
 import itertools
 import math
+import operator
 import os
 import signal
 import statistics
@@ -37,7 +38,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
-from tqdm import tqdm
 
 import common
 from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
@@ -91,6 +91,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
+    activation_checkpointing: bool = False  # compute each block twice, to save memory
     workers: Count = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
@@ -187,12 +188,17 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
+        again = functools.partial(recompute, use_reentrant=False)
+        self.run: Any = again if cfg.activation_checkpointing else operator.call
+
+    def block(self, index: int, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+        scale, shift = self.modulation[index](noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, 1)
+        h = torch.addcmul(shift, convolve(self.first[index], F.silu(x), wraps), 1 + scale)
+        return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        for first, second, modulation in zip(self.first, self.second, self.modulation, strict=True):
-            scale, shift = modulation(noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, dim=1)
-            h = torch.addcmul(shift, convolve(first, F.silu(x), wraps), 1 + scale)
-            x = x + convolve(second, F.silu(h), wraps)
+        for index in range(len(self.first)):
+            x = self.run(self.block, index, x, noise, wraps)
         return x
 
 
@@ -664,7 +670,7 @@ def train(cfg: Settings, job: Job) -> None:
     weights = sum(parameter.numel() for parameter in model.parameters())
     say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
     say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = tqdm(initial=progress.step, total=cfg.steps, disable=job.rank > 0 or None, leave=False)
+    bar = common.progress_bar("training", cfg.steps, progress.step)
     clock, clock_step = time.monotonic(), progress.step
 
     for batches in prefetch(cfg, job, examples, progress.step):
@@ -722,6 +728,8 @@ def train(cfg: Settings, job: Job) -> None:
         # While steps fail, the weights may be the cause: keep the checkpoint from before.
         if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
             save("checkpoint.pt")
+        if folder and stop and not last:
+            folder.mark_stopped(signals)
         if last or stop:
             break
 
@@ -938,8 +946,7 @@ def predict(cfg: Settings, job: Job) -> None:
 
     most = cfg.micro_batch or cfg.batch_size
     pieces = job.share(members * count, most) if conditional else job.share(members, 1)
-    pause = 0.1 if sys.stderr.isatty() else 30
-    bar = tqdm(total=len(pieces) * cfg.sample_steps, disable=job.rank > 0, mininterval=pause)
+    bar = common.progress_bar("sampling", len(pieces) * cfg.sample_steps)
     for piece in pieces:
         if fields and conditional:
             rows = norms["input"].encode(np.stack([fields.read(index % count) for index in piece]))

@@ -1,8 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from cases import case  # noqa: F401
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if "slow" in item.keywords and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
 
 
 @pytest.fixture

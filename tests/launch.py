@@ -22,6 +22,10 @@ if sys.platform != "linux":
     del ENVIRONMENT["GLOO_SOCKET_IFNAME"]
 
 
+class Terminal(io.StringIO):
+    """A stream that a test can have pass for a terminal."""
+
+
 def words(settings):
     return [f"{key}={json.dumps(value, default=str)}" for key, value in settings.items()]
 
@@ -30,7 +34,7 @@ def call(module, *arguments, status=0, **settings):
     """Run a module's `main` in this process, which is quick, and return what it printed."""
     handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     argv = [f"{module}.py", *map(str, arguments), *words(settings)]
-    out, err, code = io.StringIO(), io.StringIO(), 0
+    out, err, code = Terminal(), Terminal(), 0
     try:
         with (
             mock.patch.object(sys, "argv", argv),
@@ -51,12 +55,13 @@ def call(module, *arguments, status=0, **settings):
 
 
 @contextlib.contextmanager
-def running(script, *arguments, ranks=None, **settings):
+def running(script, *arguments, ranks=None, options=(), **settings):
     """Start `python`, or `torchrun` on loopback if `ranks` is given, and leave nothing running."""
     launcher = [sys.executable]
     if ranks:
         launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        launcher += options
     command = [*launcher, str(ROOT / script), *arguments, *words(settings)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=ENVIRONMENT, **pipes) as process:
@@ -109,5 +114,5 @@ def assert_same_run(first, second):
     """Bit for bit: the log, the weights, their average and the optimizer."""
     assert metrics(first) == metrics(second)
     a, b = checkpoint(first), checkpoint(second)
-    for key in ("step", "model", "ema", "optimizer"):
-        torch.testing.assert_close(a[key], b[key], rtol=0, atol=0)
+    for key in ("step", "model", "ema", "optimizer", "discriminator"):
+        torch.testing.assert_close(a.get(key), b.get(key), rtol=0, atol=0)

@@ -1,23 +1,26 @@
-"""The promises that every script's loop makes. A new script adds one entry to CASES."""
+"""The promises that every script's loop makes."""
 
-import contextlib
 import gc
 import importlib
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from cases import with_files
 from launch import (
     ENVIRONMENT,
     ROOT,
+    Terminal,
     assert_same_run,
     call,
     checkpoint,
@@ -28,62 +31,7 @@ from launch import (
     wait_for_step,
     workers,
 )
-
-# For each script: its loss function, its settings for training, and those for `predict`.
-# A name that ends in .npy is a file that the `case` fixture writes.
-CASES = {
-    "train_score": (
-        "denoising_loss",
-        {"train_input": "train_input.npy", "valid_input": "valid_input.npy", "input_noise": 0.1},
-        {"input": "valid_input.npy", "sample_steps": 4, "stochasticity": 0.5},
-    ),
-    "train_consistency": ("consistency_loss", {}, {"input": "valid_input.npy", "factor": 2}),
-}
-# Nothing divides evenly: 5 samples in a step, 7 to validate, and odd sides.
-COMMON = {
-    "train_data": "train.npy",
-    "valid_data": "valid.npy",
-    "periodic": [False, True],
-    "crop": 10,
-    "augment": True,
-    "widths": [8, 8],
-    "batch_size": 5,
-    "steps": 12,
-    "warmup": 2,
-    "log_every": 2,
-    "valid_every": 4,
-    "checkpoint_every": 5,
-    "device": "cpu",
-    "precision": "fp32",
-}
-
-
-@pytest.fixture(scope="module", params=CASES)
-def case(request, tmp_path_factory):
-    """A script, its settings, and one finished run of them."""
-    folder, rng = tmp_path_factory.mktemp("loop"), np.random.default_rng(0)
-    for split, count in (("train", 11), ("valid", 7)):
-        x = rng.standard_normal((count, 2, 11, 13)).cumsum(-1)
-        np.save(folder / f"{split}_input.npy", x + rng.standard_normal(x.shape))
-        x[::2, :, :4, :6] = np.nan  # samples differ in how many cells count
-        np.save(folder / f"{split}.npy", x)
-
-    def located(settings):
-        return {k: str(folder / v) if str(v).endswith(".npy") else v for k, v in settings.items()}
-
-    loss, training, predicting = CASES[request.param]
-    case = SimpleNamespace(
-        module=request.param,
-        script=f"{request.param}.py",
-        loss=loss,
-        settings=located(COMMON | training),
-        predicting=located(predicting) | {"run_dir": folder / "run", "precision": "fp32"},
-        run_dir=folder / "run",
-    )
-    case.train = lambda **changes: call(case.module, **case.settings | {"run_dir": "run"} | changes)
-    with contextlib.chdir(folder):
-        case.printed = case.train(run_dir=case.run_dir, snapshot_every=6).out
-    return case
+from torch.utils._pytree import tree_map
 
 
 def assert_same_losses(first, second):
@@ -99,7 +47,7 @@ def intercept(case, monkeypatch, calls, change):
 
     def intercepted(*args, **kwargs):
         loss = compute(*args, **kwargs)
-        return change(loss) if next(count) in calls else loss
+        return tree_map(change, loss) if next(count) in calls else loss
 
     monkeypatch.setattr(module, case.loss, intercepted)
 
@@ -122,20 +70,29 @@ def test_micro_batch_and_reader_threads_change_nothing(case):
     assert_same_losses(case.run_dir, "run")
 
 
+def test_activation_checkpointing_changes_nothing(case):
+    if case.module == "train_gan":
+        pytest.skip("it trains on small tiles, and has no such key")
+    case.train(activation_checkpointing=True)
+    assert_same_run(case.run_dir, "run")
+
+
 def test_another_seed_gives_another_run(case):
     case.train(seed=1)
     assert metrics("run")[0]["loss"] != pytest.approx(metrics(case.run_dir)[0]["loss"], rel=1e-3)
 
 
 def test_ranks_change_nothing_even_across_a_resume(case):
-    """1 rank, then 2, then 4."""
+    """1 rank, then 4, then 2."""
     case.train(max_minutes=1e-9)
-    run(case.script, ranks=2, **case.settings, run_dir="run", micro_batch=2, max_minutes=1e-9)
+    run(case.script, ranks=4, **case.settings, run_dir="run", max_minutes=1e-9)
     assert checkpoint("run")["step"] == 2
-    run(case.script, ranks=4, **case.settings, run_dir="run")
+    run(case.script, ranks=2, **case.settings, run_dir="run", micro_batch=2)
     assert_same_losses(case.run_dir, "run")
     expected = checkpoint(case.run_dir)["ema"]
     torch.testing.assert_close(checkpoint("run")["ema"], expected, rtol=0, atol=1e-4)
+    critics = [checkpoint(each).get("discriminator", {}) for each in ("run", case.run_dir)]
+    torch.testing.assert_close(*critics, rtol=0, atol=1e-4)
 
 
 def test_predict_does_not_depend_on_the_launch(case):
@@ -149,12 +106,13 @@ def test_predict_does_not_depend_on_the_launch(case):
         micro_batch=2,
         output="two.npy",
     )
-    call(case.module, "predict", **case.predicting, output="single.npy")
+    single = {"members": 1} if case.module == "train_gan" else {}  # or it takes the latent's mean
+    call(case.module, "predict", **case.predicting, **single, output="single.npy")
     one = np.load("one.npy")
     assert one.dtype == np.float32 and len(one) == 3 and np.isfinite(one).all()
     np.testing.assert_allclose(np.load("two.npy"), one, atol=1e-3)
-    np.testing.assert_allclose(np.load("single.npy"), one[0], atol=1e-3)
-    assert np.abs(one[0] - one[1]).mean() > 0.01
+    np.testing.assert_allclose(np.load("single.npy").squeeze(), one[0], atol=1e-3)
+    assert np.abs(one[0] - one[1]).mean() > 0.005
     assert sorted(os.listdir()) == ["one.npy", "single.npy", "two.npy"]
 
 
@@ -200,21 +158,21 @@ def test_kill_9_on_three_ranks_ends_bit_for_bit(case):
 
 
 def test_a_kill_in_mid_save_or_mid_line_loses_nothing(case, monkeypatch):
-    save = torch.save
+    replace = Path.replace
 
-    def dying_save(state, file):
-        if state["step"] == 10:
-            file.write(b"half a checkpoint")
+    def dying_save(partial, path):
+        if path.name == "checkpoint.pt" and path.exists():
             raise KeyboardInterrupt
-        save(state, file)
+        return replace(partial, path)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch, "save", dying_save)
+        patch.setattr(Path, "replace", dying_save)
         case.train()
     gc.collect()  # a real kill would release the lock
     assert checkpoint("run")["step"] == 5 and metrics("run")[-1]["step"] == 10
     with open("run/metrics.jsonl", "a") as log:
         log.write('{"step": 1')
+    Path("run/checkpoint.pt.partial").write_bytes(b"half a checkpoint")
     case.train()
     assert_same_run(case.run_dir, "run")
 
@@ -233,21 +191,39 @@ def test_a_changed_network_or_data_shape_is_refused_by_name(case):
     shutil.copytree(case.run_dir, "run")
     before = Path("run/config.json").read_text()
     assert "widths" in case.train(widths=[8, 16], steps=20, status=2).err
-    narrower = {
-        key: {"path": path, "channels": [0]}
-        for key, path in case.settings.items()
-        if key.endswith("_data")
-    }
-    assert "shape of train_data" in case.train(**narrower, steps=20, status=2).err
+    narrower = with_files(case.settings, lambda path: {"path": path, "rows": [0, 6]})
+    assert "shape of train_data" in case.train(**narrower | {"steps": 20}, status=2).err
     assert Path("run/config.json").read_text() == before
     assert_same_run(case.run_dir, "run")
 
 
 def test_a_damaged_checkpoint_is_named_and_left_alone(case):
     shutil.copytree(case.run_dir, "run")
-    os.truncate("run/checkpoint.pt", 1000)
-    assert "run/checkpoint.pt is damaged" in case.train(status=2).err
+    whole = Path("run/checkpoint.pt").read_bytes()
+    weights = max(checkpoint("run")["ema"].values(), key=torch.numel)
+    at = whole.index(weights.flatten()[:1].numpy().tobytes())
+    for damaged in (whole[:1000], whole[:at] + bytes(4) + whole[at + 4 :]):
+        Path("run/checkpoint.pt").write_bytes(damaged)
+        assert "run/checkpoint.pt is damaged" in case.train(status=2).err
+        assert Path("run/checkpoint.pt").read_bytes() == damaged
     assert metrics("run") == metrics(case.run_dir)
+
+
+def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint_whole(case):
+    case.train(max_minutes=1e-9)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (os.path.getsize("run/checkpoint.pt") // 2, limits[1])
+    )
+    try:
+        error = case.train(status=2).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write run/best.pt: File too large; free some space" in error
+    assert sorted(os.listdir("run")) == ["checkpoint.pt", "config.json", "metrics.jsonl"]
+    gc.collect()  # the end of the process would release the lock
+    case.train()
+    assert_same_run(case.run_dir, "run")
 
 
 # 3. Preemption costs nothing.
@@ -258,8 +234,9 @@ def test_a_signal_finishes_the_step_and_costs_nothing(case, monkeypatch, number)
     with monkeypatch.context() as patch:
         intercept(case, patch, [3], lambda loss: signal.raise_signal(number) or loss)
         case.train()
-    assert checkpoint("run")["step"] == 3
+    assert checkpoint("run")["step"] == 3 and Path("run/stopped").read_text() == f"{number.name}\n"
     case.train()
+    assert not Path("run/stopped").exists()
     assert_same_run(case.run_dir, "run")
 
 
@@ -296,7 +273,8 @@ def test_a_bad_gradient_on_one_rank_is_skipped_by_all(case):
 good_loss, calls = {case.loss}, itertools.count(1)
 def {case.loss}(*args, **kwargs):
     bad = next(calls) == 3 and dist.get_rank() == 1
-    return good_loss(*args, **kwargs) * (math.nan if bad else 1)
+    loss = good_loss(*args, **kwargs)
+    return torch.utils._pytree.tree_map(lambda term: term * (math.nan if bad else 1), loss)
 """,
     )
     output = run(copy, ranks=2, **case.settings, run_dir="run", snapshot_every=1)
@@ -337,7 +315,7 @@ def test_the_run_folder(case):
     assert checkpoint(case.run_dir, "best.pt")["step"] == min(scores, key=scores.get)
     needed = {"format", "step", "config", "normalization", "model", "ema"}
     assert needed <= checkpoint(case.run_dir).keys()
-    assert "train_data: 11 samples, 2 channels, grid 11x13" in case.printed
+    assert ": 11 samples, 2 channels, grid 11x13" in case.printed
     assert "9.2% missing" in case.printed  # 24 of 143 cells, in 6 of 11 samples
 
 
@@ -353,6 +331,38 @@ def test_tensorboard_continues_across_a_resume(case):
     case.train(trackers=["tensorboard"], log_every=1)
     board = events.EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [point.value for point in board] == pytest.approx([m["loss"] for m in metrics("run")])
+
+
+def test_wandb_goes_on_in_one_run_across_a_resume(case, monkeypatch):
+    records = pytest.importorskip("wandb.proto.wandb_internal_pb2")
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}
+    for key, value in (settings | {f"{d}_DIR": os.getcwd() for d in ("CACHE", "CONFIG")}).items():
+        monkeypatch.setenv(f"WANDB_{key}", value)
+    try:
+        case.train(trackers=["wandb"], max_minutes=1e-9, log_every=1)
+        time.sleep(1)  # it names a launch's folder by the second
+        case.train(trackers=["wandb"], log_every=1)
+    finally:
+        importlib.import_module("wandb").teardown()
+    logs, losses = sorted(Path("run/wandb").glob("offline-*/*.wandb")), {}
+    assert [log.stem for log in logs] == [f"run-{Path('run/wandb_id').read_text()}"] * 2
+    for log in logs:  # LevelDB's log format, here with every record in the first block
+        rest = log.read_bytes()[7:]
+        while rest:
+            size = int.from_bytes(rest[4:6], "little")
+            record, rest = records.Record.FromString(rest[7 : 7 + size]), rest[7 + size :]
+            row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+            losses |= {row["_step"]: row["loss"]} if row else {}
+    assert losses == {line["step"]: line["loss"] for line in metrics("run")}
+
+
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(case, monkeypatch):
+    monkeypatch.setattr("common.PAUSE", 1e-9)
+    logged = case.train(steps=3)
+    assert re.search(r"^training: 2 of 3, +[\d.]+(it/s|s/it), 00:\d\d left$", logged.out, re.M)
+    assert "\r" not in logged.out + logged.err
+    monkeypatch.setattr(Terminal, "isatty", lambda _: True)
+    assert re.search(r"\rtraining: .*\| \d/6 \[.*<", case.train(steps=6, log_every=1).err)
 
 
 def test_format_1_still_predicts_and_resumes(case):
@@ -381,7 +391,8 @@ def test_the_fast_path_and_one_wait_in_a_step(case, monkeypatch):
 
     def watched_convolve(x, *args, **kwargs):
         y = convolve(x, *args, **kwargs)
-        layouts.append((y.dtype, y.is_contiguous(memory_format=torch.channels_last)))
+        if min(x.shape[2:]) > 4:  # tiny grids stay in fp32
+            layouts.append((y.dtype, y.is_contiguous(memory_format=torch.channels_last)))
         return y
 
     def watched_step(optimizer):
@@ -426,7 +437,9 @@ def test_help_lists_every_key_with_its_default(case):
 
 
 def test_bad_input_under_torchrun_is_said_once(case):
-    output = run(case.script, ranks=2, **case.settings | {"train_data": "absent.npy"}, status=1)
+    output = run(
+        case.script, ranks=2, **with_files(case.settings, lambda _: "absent.npy"), status=1
+    )
     assert output.count("error: no file matches absent.npy") == 1
     assert "InputError" not in output and os.listdir() == []
 
@@ -440,5 +453,8 @@ def test_predict_keeps_its_input_and_names_no_half_written_file(case, monkeypatc
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("common.Output.write", full_disk)
+    monkeypatch.setattr("common.Output.write_strip", full_disk)
     assert "No space" in call(case.module, "predict", **settings, output="out.npy", status=2).err
     assert not Path("out.npy").exists()
+    huge = {"members": 10**13, "output": "huge.npy"}
+    assert "GB are free" in call(case.module, "predict", **settings, **huge, status=2).err

@@ -5,18 +5,22 @@
 It writes truth.npy and input.npy into the run folder. A conditional model's input is its
 `valid_input`. Any other's is the truth's block means, over `factor` cells at every
 `time_factor`-th step; interpolation.npy, their linear interpolation, is then the score to beat.
+For train_gan.py they are the validation data of `target` and `source`, if those show one scene.
 """
 
 import argparse
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from common import Array, Fields, exit_on_bad_input, require
+
+MOST_VALUES = 2**27  # of the truth, unless one sample has more
 
 
 def block_means(x: Array, factor: int) -> Array:
@@ -41,6 +45,14 @@ def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -
         return stack[0] / stack[1]
 
 
+def require_same_scenes(x: Array, y: Array, source: list[str], target: list[str]) -> None:
+    unpaired = "the two sensors' valid_data show different scenes, so there is no truth to score by"
+    require(x[:, 0].shape == y[:, 0].shape, unpaired)
+    for band in set(source) & set(target):
+        a, b = x[:, source.index(band)], y[:, target.index(band)]
+        require(np.nanvar(a - b) <= 0.25 * np.nanvar(b), unpaired)
+
+
 def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     def read(key: str) -> Array:
         fields = Fields(key, config[key], config["ndim"])
@@ -49,8 +61,19 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
             count -= 1  # a trajectory ends with its file
         return np.stack([fields.read(row) for row in range(count)])
 
+    if "sensors" in config:
+        source, target = (config["sensors"].get(str(config[key])) for key in ("source", "target"))
+        require(source and target, "the run names no source and target, so nothing is scored")
+        config = config | {
+            "valid_input": source.get("valid_data"),
+            "valid_data": target.get("valid_data"),
+        }
     require(config["valid_data"], "the run has no valid_data, so there is nothing to score")
+    grid = Fields("valid_data", config["valid_data"], config["ndim"]).shape[1:]
+    rows = min(rows, max(MOST_VALUES // math.prod(grid), 1))
     truth = read("valid_data")
+    if "sensors" in config:
+        require_same_scenes(read("valid_input"), truth, source["bands"], target["bands"])
     if config.get("valid_input"):
         return {"truth": truth, "input": read("valid_input")}
     factor, time_factor = config["factor"], config.get("time_factor", 1)
