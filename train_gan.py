@@ -274,6 +274,11 @@ def average(errors: Tensor, weights: Tensor) -> Tensor:
     return (errors.flatten(1) * weights).sum(1) / weights.sum(1).clamp(min=1e-6)
 
 
+def distance(a: Tensor, b: Tensor, unit: Tensor | float) -> Tensor:
+    """Smooth L1. Under plain L1, a band that is already right still sends full-sized gradients."""
+    return F.smooth_l1_loss(a / unit, b / unit, reduction="none")
+
+
 class Translator(nn.Module):
     """The generator: all the encoders and decoders. Sensors go by their place in `bands`."""
 
@@ -293,8 +298,9 @@ class Translator(nn.Module):
         self.halo = 2 * len(cfg.widths)  # no cell sees further than this
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
-        for decoder in self.decoders:
-            decoder.get_parameter("head.weight").data *= 0.1  # start near the regression
+        with torch.no_grad():  # start near the regression
+            for decoder in self.decoders:
+                decoder.get_parameter("head.weight").mul_(0.1)
 
     def fit_skips(self, examples: "Examples") -> None:
         """Bands are so alike that their differences, which tell the most, need scaling up."""
@@ -307,12 +313,13 @@ class Translator(nn.Module):
             for skips in self.skips:
                 skips[t].fit(mean, covariance)
 
-    def encode(self, s: int, x: Tensor, scenes: Scenes) -> tuple[Tensor, Tensor]:
-        """The latent's mean and the log of its deviation."""
+    def encode(self, s: int, x: Tensor, scenes: Scenes) -> tuple[Tensor, Tensor, Tensor]:
+        """A draw of the latent, its mean and the log of its deviation."""
         w = self.whiteners[s](x) * scenes.known
         w = w * (1 + w.square().mean(-1, keepdim=True)).rsqrt()  # bounded, however odd the scene
         mean, spread = self.encoders[s](w, scenes.wraps).chunk(2, dim=-1)
-        return mean, F.logsigmoid(spread)  # never wider than the prior
+        log_std = F.logsigmoid(spread)  # never wider than the prior
+        return mean + log_std.exp() * scenes.noise, mean, log_std
 
     def decode(self, s: int, t: int, x: Tensor, z: Tensor, scenes: Scenes) -> Tensor:
         """Sensor t's bands, from sensor s's bands `x` and the latent `z`."""
@@ -323,41 +330,36 @@ class Translator(nn.Module):
         h = torch.cat([z, w * (1 + oddness).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
         change = self.decoders[t](h * scenes.known, scenes.wraps)
         # Far from the training scenes, a line extrapolates better than a network: fade to it.
-        return torch.addcmul(guess, skip.scale, change / (1 + oddness / 2) ** 2)
+        return torch.addcmul(guess, skip.scale, change / (1 + (oddness / 3) ** 2))
 
     def translate(self, s: int, t: int, x: Tensor, scenes: Scenes) -> Tensor:
-        mean, log_std = self.encode(s, x, scenes)
-        return self.decode(s, t, x, mean + log_std.exp() * scenes.noise, scenes)
+        return self.decode(s, t, x, self.encode(s, x, scenes)[0], scenes)
 
-    def forward(self, batch: list[Scenes]) -> tuple[dict[str, Tensor], list[list[Tensor]]]:
-        """The VAE's terms for each sample, and for each sensor the translations into it.
+    def forward(self, batch: list[Scenes]) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The VAE's terms for each sample, and each ordered pair's translation, whitened.
 
-        Each term is a mean over the sensors or their ordered pairs. An error is absolute, and in
-        units of the regression's: 0.8 is no better than that.
+        Each term is a mean over the sensors or the pairs. Errors are in units of the regression's,
+        so that a band that it nearly gets counts as much as any other.
         """
         terms: dict[str, list[Tensor]] = collections.defaultdict(list)
-        fakes: list[list[Tensor]] = [[] for _ in batch]
+        fakes = []
         for s, scenes in enumerate(batch):
             x, known = scenes.x, scenes.known
-            mean, log_std = self.encode(s, x, scenes)
-            z = mean + log_std.exp() * scenes.noise
+            z, mean, log_std = self.encode(s, x, scenes)
             divergence = (mean**2 + (2 * log_std).exp() - 1) / 2 - log_std
             terms["kl"].append(average(divergence, known))
-            terms["reconstruction"].append(
-                average((self.decode(s, s, x, z, scenes) - x).abs(), known)
-            )
+            rebuilt = self.decode(s, s, x, z, scenes)
+            terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
             for t in (other for other in range(len(batch)) if other != s):
                 there, back = self.skips[s][t], self.skips[t][s]
                 fake, guess = self.decode(s, t, x, z, scenes), there(x)
-                fakes[t].append(self.whiteners[t](fake) * known)
-                terms["shared"].append(average((fake - guess).abs() / FLOOR, known * there.shared))
+                fakes.append(self.whiteners[t](fake) * known)
+                terms["shared"].append(average(distance(fake, guess, FLOOR), known * there.shared))
 
                 # Detached, or the translation would learn to smuggle the source's bands through.
-                again, log_std = self.encode(t, fake.detach(), scenes)
-                cycled = self.decode(
-                    t, s, fake.detach(), again + log_std.exp() * scenes.noise, scenes
-                )
-                terms["cycle"].append(average((cycled - x).abs() / back.scale, known))
+                z_again, again, _ = self.encode(t, fake.detach(), scenes)
+                cycled = self.decode(t, s, fake.detach(), z_again, scenes)
+                terms["cycle"].append(average(distance(cycled, x, back.scale), known))
                 terms["latent_cycle"].append(average((again - mean).abs(), known))
 
                 if len(back.places) == x.shape[-1]:
@@ -365,7 +367,7 @@ class Translator(nn.Module):
                 # The scene as t would see it. Of t's own bands, nothing is known but the guess.
                 unknown = scenes.noise.flip(1)[..., :1] * there.scale * (1 - there.shared)
                 found = self.translate(t, s, guess + unknown, scenes)
-                errors = (found - x).abs() / back.scale
+                errors = distance(found, x, back.scale)
                 terms["hidden"].append(average(errors, known * (1 - back.shared)))
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
 
@@ -541,9 +543,8 @@ def translation_losses(
         seen.append(to_scenes(x.to(device, non_blocking=True), noise, wraps))
     terms, fakes = generate(seen)
 
-    forged = [
-        (t, fakes[t][s - (s > t)], seen[s]) for s, t in itertools.permutations(range(len(seen)), 2)
-    ]
+    pairs = itertools.permutations(range(len(seen)), 2)
+    forged = [(t, fake, seen[s]) for (s, t), fake in zip(pairs, fakes, strict=True)]
     fixed = {name: weight.detach() for name, weight in critic.named_parameters()}
     fooled = torch.func.functional_call(critic, fixed, ([(*each, 1) for each in forged],))
     terms["adv"] = fooled.mean(0)
@@ -888,7 +889,7 @@ def translate_tile(
     with job.autocast():
         y = model.translate(pair[0], pair[1], scenes.x, scenes)
     require(y.isfinite().all(), "the output is not finite; try precision=fp32")
-    return y.where(scenes.known > 0, math.nan)[0, *inside].movedim(-1, 0).cpu().numpy()
+    return y.where(scenes.known > 0, math.nan)[0][tuple(inside)].movedim(-1, 0).cpu().numpy()
 
 
 def predict(cfg: Settings, job: Job) -> None:

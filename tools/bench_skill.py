@@ -157,10 +157,13 @@ def boxes(folder: Path) -> dict[str, Any]:
             predicted(folder, "fields", input=str(path), tile=12, precision="fp32")
         )
     }
-    for side in (128, 256):
+    seconds: dict[int, list[float]] = {128: [], 256: []}
+    for _, side in itertools.product(range(3), seconds):
         np.save(path, np.tile(box, [side // box.shape[-1]] * 3))
         start, tiled = time.monotonic(), predicted(folder, "fields", input=str(path))
-        figures |= {f"seconds_{side}": time.monotonic() - start, f"error_{side}": error(tiled)}
+        seconds[side].append(time.monotonic() - start)
+        figures[f"error_{side}"] = error(tiled)
+    figures |= {f"seconds_{side}": float(np.median(each)) for side, each in seconds.items()}
     figures["time_per_cell_ratio"] = figures["seconds_256"] / figures["seconds_128"] / 8
     words = ["predict", f"input={path}", f"run_dir={Path(cfg.run_dir).resolve()}", "output=out.npy"]
     peak = peak_anonymous([sys.executable, script.__file__, *words], folder)

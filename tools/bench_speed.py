@@ -39,7 +39,8 @@ PUBLISHED = {
     "fields_nbody": (3, 160, 20, 2),
     "gan_geostationary": (0, 64, 16, 4),
 }
-ROUNDS, TURN = 7, 1.5  # each contestant's turns, and the least seconds in one
+ROUNDS, TURN = 41, 0.25  # each contestant's turns, and the least seconds in one: speeds drift
+MATRIX = {"cpu": 2048, "cuda": 8192}  # side of the product that stands for the machine's limit
 ENDLESS = dict.fromkeys(("steps", "log_every", "checkpoint_every"), 10**9)
 
 
@@ -174,7 +175,7 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
     def director(job: Any, examples: Any, batches: Iterator[Any]) -> Iterator[Any]:
         plain, side = (
             PlainLoop(script, cfg, job, examples),
-            8192 if job.device.type == "cuda" else 2048,
+            MATRIX[job.device.type],
         )
         matrix = torch.randn(side, side, device=job.device, dtype=job.dtype)
         with FlopCounterMode(display=False) as counter:
@@ -227,7 +228,7 @@ def published(folder: Path) -> dict[str, Any]:
         )
         if name == "fields_nbody" and side == small_side:
             cfg.crop = 16  # it trains on crops, which carry a margin
-        figures[name] = race(script, cfg, 3) | {"side": min(side, cfg.crop or side), "batch": batch}
+        figures[name] = race(script, cfg, 5) | {"side": min(side, cfg.crop or side), "batch": batch}
     return figures
 
 

@@ -155,7 +155,7 @@ def choose_rows(times: Array, span: str) -> Array:
 
 def warn_of_gaps(times: Array) -> None:
     spacings = np.diff(times)
-    gaps = np.flatnonzero(spacings > 1.5 * spacings.min()) if len(spacings) else []
+    gaps = np.flatnonzero(spacings > 1.5 * spacings.min()) if len(spacings) else spacings
     if len(gaps):
         first = f"the first from {times[gaps[0]]} to {times[gaps[0] + 1]}"
         advice = "for a sequence prior, --split there and give a glob"
