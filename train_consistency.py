@@ -609,7 +609,10 @@ def join_job(cfg: Settings, training: bool) -> Job:
     # In `predict`, a rank with little to do waits for as long as the others sample.
     timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
     if dist.is_torchelastic_launched():
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+        # The store outlives a restart, with dead ranks' addresses: each start gets its own keys.
+        store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // ranks}", store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return Job(dist.get_rank(), dist.get_world_size(), device, dtype)

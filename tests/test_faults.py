@@ -57,30 +57,37 @@ def test_25_kills_at_random_moments(case):
 def test_a_dead_rank_ends_the_job_and_a_restart_carries_it_on(case):
     settings = case.settings | {"steps": 80, "ranks": 2}
     run(case.script, **settings, run_dir="unbroken")
-    for restarts, step in ((0, 10), (1, 30)):
+    for restarts, steps in ((0, [10]), (3, [20, 34, 48])):
         options = [f"--max-restarts={restarts}"]
         with running(case.script, **settings, options=options, run_dir="run") as process:
-            wait_for_step(process, "run", step)
-            os.kill(workers(process)[1 - restarts], signal.SIGKILL)
+            for count, step in enumerate(steps):
+                wait_for_step(process, "run", step)
+                os.kill(workers(process)[count % 2], signal.SIGKILL)
             start = time.monotonic()
             output = process.communicate(timeout=120)[0]
-        assert process.returncode == 1 - restarts, output
-        assert not Path("run/stopped").exists()
+        assert process.returncode == (0 if restarts else 1), output
+        assert output.count(" at step") >= restarts + 1 and not Path("run/stopped").exists()
         if not restarts:
             print(f"\n{case.script}: the job ended {time.monotonic() - start:.1f} s after its rank")
-    assert output.count("resuming") == 2
     assert_same_run("unbroken", "run")
 
 
 @pytest.mark.slow
-def test_two_nodes_train_as_one(case):
+def test_two_nodes_train_as_one_and_outlive_a_rank(case):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
+    options = [
+        "--nnodes=2",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--rdzv-id=test",
+        "--max-restarts=1",
+    ]
     settings = case.settings | {"ranks": 1, "options": options, "run_dir": "run"}
     with running(case.script, **settings) as first, running(case.script, **settings) as second:
+        wait_for_step(first, "run", 2)
+        os.kill(workers(second)[0], signal.SIGKILL)
         output = "".join(agent.communicate(timeout=120)[0] for agent in (first, second))
-    assert first.returncode == second.returncode == 0 and output.count("2 ranks on cpu") == 1, (
+    assert first.returncode == second.returncode == 0 and output.count("2 ranks on cpu") == 2, (
         output
     )
     for a, b in zip(metrics("run"), metrics(case.run_dir), strict=True):

@@ -1,6 +1,8 @@
 import itertools
 import json
 import math
+import re
+import shutil
 from pathlib import Path
 
 import evaluate
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import assert_same_run, call, checkpoint, metrics
+from launch import ROOT, assert_same_run, call, checkpoint, metrics, run
 
 import train_fields as tf
 from common import Fields
@@ -156,10 +158,10 @@ def test_it_learns_a_known_stencil_and_keeps_holes(rng):
 
 
 def test_map2map_patterns_and_their_first_bad_pair(rng):
-    for run in (1, 2, 10):
-        Path(f"LH{run}").mkdir()
+    for box in (1, 2, 10):
+        Path(f"LH{box}").mkdir()
         for name in ("lin", "vel", "dis"):
-            np.save(f"LH{run}/{name}.npy", rng.standard_normal((3, 4, 4, 4)))
+            np.save(f"LH{box}/{name}.npy", rng.standard_normal((3, 4, 4, 4)))
     settings = {"ndim": 3, "train_input": "LH*/lin.npy,LH*/vel.npy", "train_data": "LH*/dis.npy"}
     assert "3 samples, 6 channels" in train(**settings, steps=1).out
     settings |= {"run_dir": "other", "status": 2}
@@ -277,3 +279,24 @@ def test_a_small_wave_of_displacement_gives_the_linear_density():
     call("evaluate", *f"--truth truth.npy --pred pred.npy --box-size {box} --json s.json".split())
     density = json.loads(Path("s.json").read_text())["density"]
     assert (density["transfer"][0], density["correlation"][0]) == pytest.approx((2, 1))
+
+
+def test_the_manuals_experiment_works_as_written(rng):
+    """Each diff there is one line of context and one new line."""
+    script, page = (
+        (ROOT / "train_fields.py").read_text(),
+        (ROOT / "docs/experiments.md").read_text(),
+    )
+    for context, addition in re.findall(r"```diff\n (.*\n)\+(.*\n)", page):
+        assert script.count(context) == 1
+        script = script.replace(context, context + addition)
+    Path("weighted.py").write_text(script)
+    shutil.copy(ROOT / "common.py", ".")
+    write_pairs(rng, (8, 8))
+    train()
+    run(Path("weighted.py").resolve(), **TINY | {"emphasis": 2, "run_dir": "weighted"})
+    x, y = np.load("x.npy"), np.load("y.npy")
+    expected = 1 + 2 * np.average((y / y.std()).clip(0), weights=(y - x) ** 2)
+    assert metrics("weighted")[0]["loss"] / metrics("run")[0]["loss"] == pytest.approx(
+        expected, 0.15
+    )

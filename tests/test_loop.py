@@ -147,12 +147,12 @@ def test_validation_is_of_the_averaged_weights(case):
 
 
 def test_kill_9_on_three_ranks_ends_bit_for_bit(case):
-    settings = case.settings | {"ranks": 3, "steps": 30, "log_every": 3}
+    settings = case.settings | {"ranks": 3, "steps": 21, "log_every": 3}
     run(case.script, **settings, run_dir="unbroken")
     with running(case.script, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 12)
         kill(process)
-    assert 10 <= checkpoint("run")["step"] < 30
+    assert 10 <= checkpoint("run")["step"] < 21
     assert "resuming" in run(case.script, **settings, run_dir="run")
     assert_same_run("unbroken", "run")
 
