@@ -37,10 +37,10 @@ def test_25_kills_at_random_moments(case):
     chance, partial, mid_save, lost = random.Random(0), Path("run/checkpoint.pt.partial"), 0, []
     for attempt in range(25):
         partial.unlink(missing_ok=True)
+        before = saved_step()
         with running(case.script, **settings, run_dir="run") as process:
-            while "at step" not in (line := process.stdout.readline()):
-                assert line
-            time.sleep(chance.uniform(0, 0.08))
+            wait_for_step(process, "run", before + 4)  # past what the last launch logged
+            time.sleep(chance.uniform(0, 0.04))
             while attempt % 3 == 0 and not partial.exists():
                 assert process.poll() is None
             process.kill()
@@ -48,7 +48,7 @@ def test_25_kills_at_random_moments(case):
         mid_save += partial.exists()
         lost.append(max([0, *(line["step"] for line in metrics("run"))]) - saved_step())
     print(f"\n{case.script}: {mid_save} kills in mid-save, at most {max(lost)} steps lost")
-    assert mid_save and min(lost) >= 0 and max(lost) <= 3 and 0 < saved_step() < 300
+    assert mid_save and min(lost) >= 0 and max(lost) <= 3 and 75 <= saved_step() < 300
     case.train(**settings)
     assert_same_run("unbroken", "run")
 
