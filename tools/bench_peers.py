@@ -155,24 +155,36 @@ def euler_maruyama(cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: 
     return x
 
 
-def azula(name: str, cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int) -> Tensor:
-    schedule = peer("azula.noise").VESchedule(cfg.sigma_min, cfg.sigma_max)
+def azula(
+    name: str,
+    order: int,
+    rho: int | None,
+    cfg: Any,
+    denoise: train_score.Denoise,
+    like: Tensor,
+    steps: int,
+) -> Tensor:
+    """On Azula's geometric noise levels, or with `rho` on EDM's, which the script uses."""
+
+    def edm(t: Tensor) -> tuple[Tensor, Tensor]:
+        assert rho
+        low, high = cfg.sigma_min ** (1 / rho), cfg.sigma_max ** (1 / rho)
+        return torch.ones_like(t), (low + t * (high - low)) ** rho
+
+    schedule = edm if rho else peer("azula.noise").VESchedule(cfg.sigma_min, cfg.sigma_max)
 
     def denoiser(x: Tensor, t: Tensor) -> SimpleNamespace:
         return SimpleNamespace(mean=denoise(x, float(schedule(t)[1])))
 
     denoiser.schedule = schedule  # type: ignore[attr-defined]
     sampler = getattr(peer("azula.sample"), f"{name}Sampler")
-    calls = 2 if name == "Heun" else 1
-    return sampler(denoiser, steps=steps // calls, silent=True)(
-        cfg.sigma_max * torch.randn_like(like)
-    )
+    options = {"order": order} if name.endswith("AB") else {}
+    solve = sampler(denoiser, steps=steps // (2 if name == "Heun" else 1), silent=True, **options)
+    return solve(cfg.sigma_max * torch.randn_like(like))
 
 
-def own_sampler(
-    eta: float, cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int
-) -> Tensor:
-    cfg.sample_steps, cfg.stochasticity = steps, eta
+def own_sampler(cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int) -> Tensor:
+    cfg.sample_steps, cfg.stochasticity = steps, 0.0
     return train_score.sample(cfg, denoise, like, range(len(like)))
 
 
@@ -184,9 +196,11 @@ def sampling(_: Path) -> dict[str, Any]:
     truth, given = (
         np.load(path)[:8].astype(np.float64) for path in (cfg.valid_data, cfg.valid_input)
     )
-    samplers = {f"ours, stochasticity {eta}": functools.partial(own_sampler, eta) for eta in (0, 1)}
-    for name in ("DDIM", "DDPM", "Heun", "zAB", "vAB", "zEAB", "xEAB", "REAB"):
-        samplers[f"Azula {name}"] = functools.partial(azula, name)
+    samplers: dict[str, Callable[..., Tensor]] = {"train_score.py": own_sampler}
+    multistep = itertools.product(("zAB", "vAB", "zEAB", "xEAB", "REAB"), (2, 3))
+    for (name, order), rho in itertools.product([("DDIM", 1), ("Heun", 2), *multistep], (None, 7)):
+        title = f"Azula {name}, order {order}, {'EDM' if rho else 'geometric'} levels"
+        samplers[title] = functools.partial(azula, name, order, rho)
 
     with joined(script, cfg) as job, torch.no_grad():
         model = script.Denoiser(cfg, norms).to(job.device)
@@ -211,7 +225,5 @@ def sampling(_: Path) -> dict[str, Any]:
                     return {"evaluations": len(calls), "errors": errors}
             return {"evaluations": None, "errors": errors}
 
-        figures = {
-            name: ladder(each, (6, 8, 10, 12, 16, 20, 24, 32)) for name, each in samplers.items()
-        }
+        figures = {name: ladder(each, (6, 8, 10, 12, 16)) for name, each in samplers.items()}
         return figures | {"Euler-Maruyama": ladder(euler_maruyama, (1000,))}
