@@ -909,8 +909,9 @@ def train(cfg: Settings, job: Job) -> None:
         rival = critic if progress.step >= cfg.adv_start else None
         players, loss = Players(model, forward, rival, *judge), torch.zeros((), device=job.device)
         for batch in batches:
+            sharing = batch is batches[-1] and job.ranks > 1
             with contextlib.ExitStack() as accumulating:
-                for ddp in ddps if batch is not batches[-1] else ():
+                for ddp in () if sharing else ddps:
                     accumulating.enter_context(ddp.no_sync())
                 with job.autocast():
                     terms = field_losses(cfg, players, batch, job.device)
@@ -926,7 +927,8 @@ def train(cfg: Settings, job: Job) -> None:
         # The step's one wait on the device: every rank learns the same things.
         stopping = torch.full_like(norm, bool(signals) or time.monotonic() > deadline)
         shared = torch.stack([*loss, norm, stopping])
-        dist.all_reduce(shared)
+        if job.ranks > 1:
+            dist.all_reduce(shared)
         *values, norms, stop = shared.tolist()
 
         step = progress.step = progress.step + 1

@@ -137,7 +137,7 @@ def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
     example = '{"a": {"train_data": "a.npy", "bands": ["red", "nir"]}, "b": {...}}'
     require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
     sensors = {}
-    for name, values in (cfg.sensors or {}).items():
+    for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
         whole = isinstance(values, dict) and values.get("train_data") and values.get("bands")
         require(whole, f"sensor '{name}' needs train_data and bands, as in {example}")
         sensors[name] = common.build(Sensor, values, f"key of sensor '{name}':")
@@ -789,8 +789,9 @@ def train(cfg: Settings, job: Job) -> None:
             group["lr"] = group["peak"] * schedule(cfg, progress.step)
         loss = torch.zeros((), device=job.device)
         for batch in batches:
+            sharing = batch is batches[-1] and job.ranks > 1
             with contextlib.ExitStack() as accumulating:
-                for ddp in ddps if batch is not batches[-1] else ():
+                for ddp in () if sharing else ddps:
                     accumulating.enter_context(ddp.no_sync())
                 with job.autocast():
                     terms = translation_losses(cfg, players, batch, job.device)
@@ -806,7 +807,8 @@ def train(cfg: Settings, job: Job) -> None:
         # The step's one wait on the device: every rank learns the same things.
         stopping = torch.full_like(norm, bool(signals) or time.monotonic() > deadline)
         shared = torch.stack([*loss, norm, stopping])
-        dist.all_reduce(shared)
+        if job.ranks > 1:
+            dist.all_reduce(shared)
         *values, norms, stop = shared.tolist()
 
         step = progress.step = progress.step + 1

@@ -680,7 +680,8 @@ def train(cfg: Settings, job: Job) -> None:
         lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, progress.step)
         loss = torch.zeros((), device=job.device)
         for batch in batches:
-            with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
+            sharing = batch is batches[-1] and job.ranks > 1
+            with contextlib.nullcontext() if sharing else ddp.no_sync():
                 with job.autocast():
                     losses = denoising_loss(forward, batch, job.device, cfg.input_noise)
                 part = losses.sum() / cfg.batch_size
@@ -692,7 +693,8 @@ def train(cfg: Settings, job: Job) -> None:
         # The step's one wait on the device: every rank learns the same three things.
         stopping = torch.full_like(loss, bool(signals) or time.monotonic() > deadline)
         shared = torch.stack([loss, norm, stopping])
-        dist.all_reduce(shared)
+        if job.ranks > 1:
+            dist.all_reduce(shared)
         batch_loss, norms, stop = shared.tolist()
 
         step = progress.step = progress.step + 1

@@ -55,16 +55,25 @@ def call(module, *arguments, status=0, **settings):
 
 
 @contextlib.contextmanager
-def running(script, *arguments, ranks=None, options=(), **settings):
-    """Start `python`, or `torchrun` on loopback if `ranks` is given, and leave nothing running."""
-    launcher = [sys.executable]
+def running(script, *arguments, ranks=None, options=(), fork=False, **settings):
+    """Start `python`, or `torchrun` on loopback if `ranks` is given, and leave nothing running.
+
+    With `fork`, torchrun imports torch once for all its ranks, which saves most of a test's time.
+    """
+    launcher, environment = [sys.executable], ENVIRONMENT
     if ranks:
-        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+        if fork:
+            launcher += ["-c", "import torch._dynamo, torch.distributed.run as run; run.main()"]
+            launcher += ["--start-method=fork", "--run-path"]
+            environment = ENVIRONMENT | {"PYTHONPATH": str((ROOT / script).parent)}
+        else:
+            launcher += ["-m", "torch.distributed.run"]
+        launcher += [f"--nproc_per_node={ranks}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         launcher += options
     command = [*launcher, str(ROOT / script), *arguments, *words(settings)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=ENVIRONMENT, **pipes) as process:
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             yield process
         finally:

@@ -77,3 +77,23 @@ def test_the_rain_is_intermittent_and_heavy_tailed(rng):
     rain = np.stack([demo_data.rain_field(rng) for _ in range(200)])
     assert (rain == 0).mean() == pytest.approx(0.758, abs=0.03)  # Φ(0.7)
     assert np.quantile(rain, 0.99) == pytest.approx(np.expm1(1.5 * (2.326 - 0.7)), rel=0.2)
+
+
+def test_the_coarse_run_keeps_long_waves_at_the_blocks_centres_and_drops_short_ones():
+    def wave(places, cycles):
+        x, y, z = np.meshgrid(*[places] * 3, indexing="ij")
+        return np.cos(2 * np.pi * (cycles * x + y - 2 * z) / 16 + 0.3)
+
+    fine = torch.from_numpy(wave(np.arange(16), 3) + wave(np.arange(16), 5)).float()
+    expected = wave(np.arange(0.5, 16, 2), 3)
+    np.testing.assert_allclose(demo_data.halve_resolution(fine), expected, atol=1e-5)
+
+
+def test_the_sensors_share_their_validation_scenes_alone():
+    call("demo_data", "sensors", "--out", ".")
+    for split, alike in (("train", False), ("valid", True)):
+        red = [
+            np.load(f"sensors/{split}_{name}.npy")[:, bands.index("red")].ravel()
+            for name, bands in demo_data.SENSORS.items()
+        ]
+        assert np.corrcoef(red)[np.triu_indices(3, 1)] == pytest.approx([alike] * 3, abs=0.05)

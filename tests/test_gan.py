@@ -172,6 +172,13 @@ def test_validation_counts_each_sample_once_whatever_the_sensors_sizes(settings)
     assert metrics("twice")[-1]["valid_loss"] == pytest.approx(metrics("run")[-1]["valid_loss"])
 
 
+def test_the_order_of_the_sensors_changes_nothing(settings):
+    call("train_gan", **settings)
+    reordered = dict(reversed(settings["sensors"].items()))
+    call("train_gan", **settings | {"sensors": reordered, "run_dir": "reordered"})
+    assert metrics("reordered") == metrics("run")
+
+
 def test_step_decay(settings):
     call("train_gan", **settings | {"steps": 5, "schedule": "step", "decay_every": 2, "lr": 0.01})
     assert [line["lr"] for line in metrics("run")] == [0.01, 0.01, 0.005, 0.005, 0.0025]

@@ -85,9 +85,9 @@ def test_another_seed_gives_another_run(case):
 def test_ranks_change_nothing_even_across_a_resume(case):
     """1 rank, then 4, then 2."""
     case.train(max_minutes=1e-9)
-    run(case.script, ranks=4, **case.settings, run_dir="run", max_minutes=1e-9)
+    run(case.script, ranks=4, fork=True, **case.settings, run_dir="run", max_minutes=1e-9)
     assert checkpoint("run")["step"] == 2
-    run(case.script, ranks=2, **case.settings, run_dir="run", micro_batch=2)
+    run(case.script, ranks=2, fork=True, **case.settings, run_dir="run", micro_batch=2)
     assert_same_losses(case.run_dir, "run")
     expected = checkpoint(case.run_dir)["ema"]
     torch.testing.assert_close(checkpoint("run")["ema"], expected, rtol=0, atol=1e-4)
@@ -101,6 +101,7 @@ def test_predict_does_not_depend_on_the_launch(case):
         case.script,
         "predict",
         ranks=2,
+        fork=True,
         **case.predicting,
         members=3,
         micro_batch=2,
@@ -147,7 +148,7 @@ def test_validation_is_of_the_averaged_weights(case):
 
 
 def test_kill_9_on_three_ranks_ends_bit_for_bit(case):
-    settings = case.settings | {"ranks": 3, "steps": 21, "log_every": 3}
+    settings = case.settings | {"ranks": 3, "fork": True, "steps": 21, "log_every": 3}
     run(case.script, **settings, run_dir="unbroken")
     with running(case.script, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 12)
@@ -242,7 +243,7 @@ def test_a_signal_finishes_the_step_and_costs_nothing(case, monkeypatch, number)
 
 def test_a_live_run_is_locked_and_a_signal_to_one_rank_stops_all(case):
     settings = case.settings | {"steps": 10**6, "checkpoint_every": 10**6, "log_every": 1}
-    with running(case.script, ranks=2, **settings, run_dir="run") as process:
+    with running(case.script, ranks=2, fork=True, **settings, run_dir="run") as process:
         wait_for_step(process, "run", 2)
         assert "another job is training" in case.train(**settings, status=2).err
         os.kill(workers(process)[-1], signal.SIGUSR1)
@@ -277,7 +278,7 @@ def {case.loss}(*args, **kwargs):
     return torch.utils._pytree.tree_map(lambda term: term * (math.nan if bad else 1), loss)
 """,
     )
-    output = run(copy, ranks=2, **case.settings, run_dir="run", snapshot_every=1)
+    output = run(copy, ranks=2, fork=True, **case.settings, run_dir="run", snapshot_every=1)
     assert output.count("skipped") == 1
     before, after, later = (checkpoint("run", f"snapshot_{step:07d}.pt") for step in (2, 3, 4))
     for key in ("model", "ema", "optimizer"):

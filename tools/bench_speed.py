@@ -39,7 +39,7 @@ PUBLISHED = {
     "fields_nbody": (3, 160, 20, 2),
     "gan_geostationary": (0, 64, 16, 4),
 }
-ROUNDS, TURN = 41, 0.25  # each contestant's turns, and the least seconds in one: speeds drift
+ROUNDS, TURN = 40, 0.25  # each contestant's turns, and the least seconds in one: speeds drift
 MATRIX = {"cpu": 2048, "cuda": 8192}  # side of the product that stands for the machine's limit
 ENDLESS = dict.fromkeys(("steps", "log_every", "checkpoint_every"), 10**9)
 
@@ -184,11 +184,13 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
         ours: list[float] = []
         theirs: list[float] = []
         product: list[float] = []
-        for _ in range(rounds):
-            for _ in turn(ours, TURN):
-                yield next(batches)
-            for _ in turn(theirs, TURN):
-                plain.step()
+        for index in range(rounds):
+            for own in (index % 2, 1 - index % 2):  # whoever follows the product finds caches cold
+                for _ in turn(ours if own else theirs, TURN):
+                    if own:
+                        yield next(batches)
+                    else:
+                        plain.step()
             for _ in turn(product, TURN / 3):
                 (matrix @ matrix)[0, 0].item()
         flops, peak = counter.get_total_flops(), 2 * side**3
@@ -228,7 +230,7 @@ def published(folder: Path) -> dict[str, Any]:
         )
         if name == "fields_nbody" and side == small_side:
             cfg.crop = 16  # it trains on crops, which carry a margin
-        figures[name] = race(script, cfg, 5) | {"side": min(side, cfg.crop or side), "batch": batch}
+        figures[name] = race(script, cfg, 4) | {"side": min(side, cfg.crop or side), "batch": batch}
     return figures
 
 
