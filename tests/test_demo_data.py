@@ -91,7 +91,7 @@ def test_the_coarse_run_keeps_long_waves_at_the_blocks_centres_and_drops_short_o
 
 def test_the_sensors_share_their_validation_scenes_alone():
     call("demo_data", "sensors", "--out", ".")
-    for split, alike in (("train", False), ("valid", True)):
+    for split, alike in (("train", 0), ("valid", 1)):
         red = [
             np.load(f"sensors/{split}_{name}.npy")[:, bands.index("red")].ravel()
             for name, bands in demo_data.SENSORS.items()

@@ -183,20 +183,22 @@ def azula(
     return solve(cfg.sigma_max * torch.randn_like(like))
 
 
-def own_sampler(cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int) -> Tensor:
-    cfg.sample_steps, cfg.stochasticity = steps, 0.0
+def own_sampler(
+    eta: float, cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int
+) -> Tensor:
+    cfg.sample_steps, cfg.stochasticity = steps, eta
     return train_score.sample(cfg, denoise, like, range(len(like)))
 
 
 def sampling(_: Path) -> dict[str, Any]:
-    """The run `score`, on 8 boxes: the largest error of T(k) in any shell, until it is under 3%."""
+    """The run `score`, on 8 boxes: the largest error of T(k) in any shell, and when it is 3%."""
     script, cfg = experiment("score")
     saved = common.load_checkpoint(Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT)
     norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
     truth, given = (
         np.load(path)[:8].astype(np.float64) for path in (cfg.valid_data, cfg.valid_input)
     )
-    samplers: dict[str, Callable[..., Tensor]] = {"train_score.py": own_sampler}
+    samplers = {}
     multistep = itertools.product(("zAB", "vAB", "zEAB", "xEAB", "REAB"), (2, 3))
     for (name, order), rho in itertools.product([("DDIM", 1), ("Heun", 2), *multistep], (None, 7)):
         title = f"Azula {name}, order {order}, {'EDM' if rho else 'geometric'} levels"
@@ -221,9 +223,11 @@ def sampling(_: Path) -> dict[str, Any]:
                 pairs = zip(x.astype(np.float64), truth[:, 0], strict=True)
                 power, true_power, _ = np.sum([evaluate.spectra(*pair, True) for pair in pairs], 0)
                 errors[len(calls)] = float(np.abs(np.sqrt(power / true_power) - 1).max())
-                if errors[len(calls)] <= 0.03:
-                    return {"evaluations": len(calls), "errors": errors}
-            return {"evaluations": None, "errors": errors}
+            first = min((count for count, error in errors.items() if error <= 0.03), default=None)
+            return {"evaluations": first, "errors": errors}
 
         figures = {name: ladder(each, (6, 8, 10, 12, 16)) for name, each in samplers.items()}
+        for eta in (0, 1):
+            own = functools.partial(own_sampler, eta)
+            figures[f"stochasticity={eta}"] = ladder(own, (6, 8, 10, 12, 16, 20, 32))
         return figures | {"Euler-Maruyama": ladder(euler_maruyama, (1000,))}
