@@ -66,6 +66,7 @@ class Settings:
     widths: tuple[Count, ...] = (32, 64, 128)  # channels at each level of the U-Net
     blocks: Count = 1  # residual blocks at each level, on the way down and again on the way up
     patch: Count = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    init: Literal["identity", "nonlinear"] = "identity"  # of the blocks; nonlinear learns sooner
     static_channels: Natural = 0  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
@@ -178,7 +179,7 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
 
 
 class Level(nn.Module):
-    """Residual blocks, modulated by the noise level. Each starts as the identity."""
+    """Residual blocks, modulated by the noise level."""
 
     def __init__(self, cfg: Settings, width: int, embedding: int) -> None:
         super().__init__()
@@ -186,7 +187,7 @@ class Level(nn.Module):
         self.first = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.second = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
-        for parameter in self.second.parameters():
+        for parameter in self.second.parameters() if cfg.init == "identity" else ():
             nn.init.zeros_(parameter)
         again = functools.partial(recompute, use_reentrant=False)
         self.run: Any = again if cfg.activation_checkpointing else operator.call
@@ -218,6 +219,11 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
+        if (
+            cfg.init == "nonlinear"
+        ):  # the preconditioning leaves little for a linear network to gain
+            with torch.no_grad():
+                self.stem.weight.mul_(3)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
