@@ -139,6 +139,7 @@ MODEL_KEYS = (
     *("markov_order", "widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
 )
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 
@@ -175,7 +176,8 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
     x = WrapAround.apply(x, wraps) if any(wraps) else x
     conv, padding = F.conv2d if len(wraps) == 2 else F.conv3d, [int(not wrap) for wrap in wraps]
     with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        return conv(x.float() if unsafe else x, layer.weight, layer.bias, padding=padding)
+        weight = layer.weight.contiguous() if x.is_contiguous() else layer.weight
+        return conv(x.float() if unsafe else x, weight, layer.bias, padding=padding)
 
 
 class Level(nn.Module):
@@ -198,6 +200,8 @@ class Level(nn.Module):
         return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+        if AVX2 and x.is_cpu and x.dtype == torch.float32 and self.first[0].weight.requires_grad:
+            x = x.contiguous()  # there, the weights' gradient takes twice as long channels-last
         for index in range(len(self.first)):
             x = self.run(self.block, index, x, noise, wraps)
         return x

@@ -77,6 +77,15 @@ def test_activation_checkpointing_changes_nothing(case):
     assert_same_run(case.run_dir, "run")
 
 
+def test_the_layout_for_avx2_changes_nothing(case, monkeypatch):
+    module = importlib.import_module(case.module)
+    if not hasattr(module, "AVX2"):
+        pytest.skip("its blocks are always channels-last")
+    monkeypatch.setattr(module, "AVX2", not module.AVX2)
+    case.train()
+    assert_same_losses(case.run_dir, "run")
+
+
 def test_another_seed_gives_another_run(case):
     case.train(seed=1)
     assert metrics("run")[0]["loss"] != pytest.approx(metrics(case.run_dir)[0]["loss"], rel=1e-3)
