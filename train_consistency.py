@@ -181,6 +181,8 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
+        # In fp32 with AVX2, a wide layer's weight gradient takes twice as long channels-last.
+        self.channels_first = AVX2 and max(cfg.widths) >= 128
         again = functools.partial(recompute, use_reentrant=False)
         self.run: Any = again if cfg.activation_checkpointing else operator.call
 
@@ -190,8 +192,8 @@ class Level(nn.Module):
         return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        if AVX2 and x.is_cpu and x.dtype == torch.float32 and self.first[0].weight.requires_grad:
-            x = x.contiguous()  # there, the weights' gradient takes twice as long channels-last
+        if self.channels_first and x.dtype == torch.float32 and self.first[0].weight.requires_grad:
+            x = x.contiguous() if x.is_cpu else x
         for index in range(len(self.first)):
             x = self.run(self.block, index, x, noise, wraps)
         return x

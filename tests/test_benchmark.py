@@ -25,8 +25,6 @@ def test_a_published_size_builds_and_takes_a_step(name):
 @pytest.mark.parametrize("name", bench_speed.DEMOS)
 def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch):
     monkeypatch.setattr(bench_speed, "TURN", 0)
-    for module in ("train_score", "train_consistency"):
-        monkeypatch.setattr(f"{module}.AVX2", False)
     monkeypatch.setattr(bench_speed, "MATRIX", {"cpu": 8})
     script, cfg = bench_speed.on_random_data(
         Path(), name, bench_speed.DEMOS[name][0], 12, widths=[8]

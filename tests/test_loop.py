@@ -81,9 +81,10 @@ def test_the_layout_for_avx2_changes_nothing(case, monkeypatch):
     module = importlib.import_module(case.module)
     if not hasattr(module, "AVX2"):
         pytest.skip("its blocks are always channels-last")
-    monkeypatch.setattr(module, "AVX2", not module.AVX2)
-    case.train()
-    assert_same_losses(case.run_dir, "run")
+    for avx2 in (False, True):
+        monkeypatch.setattr(module, "AVX2", avx2)
+        case.train(widths=[8, 128], steps=4, run_dir=f"run_{avx2}")
+    assert metrics("run_True")[-1] == pytest.approx(metrics("run_False")[-1], rel=1e-4)
 
 
 def test_another_seed_gives_another_run(case):
