@@ -66,7 +66,6 @@ class Settings:
     widths: tuple[Count, ...] = (32, 64, 128)  # channels at each level of the U-Net
     blocks: Count = 1  # residual blocks at each level, on the way down and again on the way up
     patch: Count = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
-    init: Literal["identity", "nonlinear"] = "identity"  # of the blocks; nonlinear learns sooner
     static_channels: Natural = 0  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
@@ -181,7 +180,7 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
 
 
 class Level(nn.Module):
-    """Residual blocks, modulated by the noise level."""
+    """Residual blocks, modulated by the noise level. Each starts as the identity."""
 
     def __init__(self, cfg: Settings, width: int, embedding: int) -> None:
         super().__init__()
@@ -189,7 +188,7 @@ class Level(nn.Module):
         self.first = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.second = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
-        for parameter in self.second.parameters() if cfg.init == "identity" else ():
+        for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
         # In fp32 with AVX2, a wide layer's weight gradient takes twice as long channels-last.
         self.channels_first = AVX2 and max(cfg.widths) >= 128
@@ -225,11 +224,6 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
-        if (
-            cfg.init == "nonlinear"
-        ):  # the preconditioning leaves little for a linear network to gain
-            with torch.no_grad():
-                self.stem.weight.mul_(3)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
