@@ -339,11 +339,18 @@ class Fields:
 
     def read(self, row: int, cells: Sequence[Array] | slice | None = None) -> Array:
         """One sample in float64. `cells` holds indices for each axis, or a slice of the first."""
-        index = ... if cells is None else cells if isinstance(cells, slice) else np.ix_(*cells)
+        index: Any = ... if cells is None else cells
+        columns = None
+        if isinstance(cells, Sequence):  # copying runs of a row is 3 times as fast as picking cells
+            first = cells[-1].min()
+            index = (*np.ix_(*cells[:-1]), slice(first, cells[-1].max() + 1))
+            columns = cells[-1] - first
         channels = []
         for part in self.parts:
             file, position = part.rows[row].tolist()
             channels += [part.stack(file)[position, channel][index] for channel in part.channels]
+        if columns is not None:
+            channels = [each.take(columns, -1) for each in channels]
         return np.array(channels, dtype=np.float64, order="C")
 
     def locate(self, row: int) -> str:
