@@ -49,9 +49,8 @@ def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch
     monkeypatch.setattr(torch.optim.AdamW, "step", counted)
     figures = bench_speed.race(script, cfg, 1)
     assert sizes == {(fused, figures["gradient_bytes"]) for fused in (None, True)}
-    assert layouts == {False, True} and {"samples_per_second", "speedup", "matmul_share"} <= set(
-        figures
-    )
+    assert layouts == {False, True}
+    assert {"samples_per_second", "speedup", "matmul_share"} <= set(figures)
 
 
 def test_euler_maruyama_draws_a_known_gaussian():

@@ -14,7 +14,8 @@ import evaluate
 import holdout
 import numpy as np
 import torch
-from bench_speed import experiment, joined, peak_anonymous
+from bench_memory import peak_anonymous
+from bench_speed import experiment, joined
 
 import common
 import train_consistency

@@ -1,21 +1,18 @@
-"""The speed and memory of training, for benchmark.py. It times each script's own `train`."""
+"""The speed of training, for benchmark.py. It times each script's own `train`."""
 
 import contextlib
 import copy
 import dataclasses
 import importlib
 import itertools
-import json
 import multiprocessing
 import os
-import re
-import resource
+import socket
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -173,10 +170,7 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
     figures: dict[str, Any] = {}
 
     def director(job: Any, examples: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        plain, side = (
-            PlainLoop(script, cfg, job, examples),
-            MATRIX[job.device.type],
-        )
+        plain, side = PlainLoop(script, cfg, job, examples), MATRIX[job.device.type]
         matrix = torch.randn(side, side, device=job.device, dtype=job.dtype)
         with FlopCounterMode(display=False) as counter:
             plain.step()
@@ -259,72 +253,66 @@ def pipeline(folder: Path) -> dict[str, Any]:
     return figures
 
 
-def ranks(folder: Path) -> dict[str, Any]:
-    """Under torchrun, with the demo's batch on each rank. The first third of a run warms up."""
-    figures = {}
-    for (name, shape), steps in zip(DEMOS.items(), (4, 12, 9, 6), strict=True):
-        script, cfg = on_random_data(
-            folder, name, *shape, steps=3 * steps, log_every=steps, device="cpu"
-        )
-        rates: dict[int, list[float]] = {1: [], 2: []}
-        for attempt, count in itertools.product(range(3), rates):
-            run = folder / f"{name}_{attempt}_{count}"
-            settings = dataclasses.asdict(cfg) | {
-                "run_dir": str(run),
-                "batch_size": count * cfg.batch_size,
-            }
-            (folder / "config.json").write_text(json.dumps({name: settings}))
-            torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={count}"]
-            command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", script.__file__]
-            one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-            subprocess.run(command, cwd=folder, env=one_thread, check=True, stdout=sys.stderr)
-            lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines()[1:])
-            rates[count].append(statistics.harmonic_mean([m["samples_per_second"] for m in lines]))
-        figures[name] = {
-            "samples_per_second": [statistics.median(each) for each in rates.values()],
-            "ratio": float(np.median(np.divide(rates[2], rates[1]))),
-        }
-    return figures
+def take_turns(
+    name: str, cfg: Any, environment: dict[str, str], steps: int, orders: Connection
+) -> None:
+    """One rank on one thread. At each order, it takes `steps` steps and says how long they took."""
+    os.environ.update(environment)
+    torch.set_num_threads(1)
 
+    def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        while orders.recv():
+            start = now()
+            yield from itertools.islice(batches, steps)
+            orders.send(now() - start)
 
-def peak_of_a_step(folder: Path, checkpointing: bool) -> dict[str, float]:
-    changes = {"batch_size": 1, "activation_checkpointing": checkpointing, "compile": False}
-    seconds: list[float] = []
     with contextlib.redirect_stdout(sys.stderr):
-        script, cfg = on_random_data(folder, "score_quijote", 1, 128, 1, **changes)
-        drive(script, cfg, lambda _, __, batches: (next(batches) for _ in turn(seconds, 0)))
-    resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else resident
-    return {"gigabytes": peak / 1e9, "seconds": seconds[0]}
+        drive(experiment(name)[0], cfg, director)
 
 
-def activations(folder: Path) -> dict[str, Any]:
-    """One box, each way in a new process: its whole peak on a CPU, the tensors' on a GPU."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        off, on = pool.map(peak_of_a_step, [folder] * 2, [False, True])
-    return {"without": off, "with": on, "ratio": on["gigabytes"] / off["gigabytes"]}
+def scaling(name: str, cfg: Any, steps: int, rounds: int) -> dict[str, Any]:
+    """A lone rank, two ranks of one run, and two separate runs take turns."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    torchrun = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    torchrun |= {"TORCHELASTIC_RUN_ID": name, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    double = dataclasses.replace(cfg, batch_size=2 * cfg.batch_size)
+    launches = [(dataclasses.replace(cfg, run_dir=f"{cfg.run_dir}_{n}"), {}) for n in (0, 1)]
+    launches += [(double, torchrun | {"RANK": rank}) for rank in "01"]
+    spawn, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for launch in launches:
+        ours, theirs = spawn.Pipe()
+        pipes.append(ours)
+        arguments = (name, *launch, steps, theirs)
+        processes.append(spawn.Process(target=take_turns, args=arguments))
+        processes[-1].start()
+        theirs.close()  # so that a rank's death is an error here, and not a wait
+
+    def rate(pipes: list[Connection]) -> float:
+        """Samples a second, until the slowest is done."""
+        for pipe in pipes:
+            pipe.send(True)
+        return len(pipes) * steps * cfg.batch_size / max([pipe.recv() for pipe in pipes])
+
+    try:
+        rate(pipes)  # to warm up
+        teams = pipes[:1], pipes[2:], pipes[:2]
+        one, two, separate = np.array([[rate(team) for team in teams] for _ in range(rounds)]).T
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return {
+        "samples_per_second": [np.median(one), np.median(two)],
+        "ratio": np.median(two / one),
+        "ratio_of_separate_runs": np.median(separate / one),
+    }
 
 
-def peak_anonymous(command: list[str], folder: Path) -> int:
-    """The peak of a process's RssAnon in bytes, which leaves out mapped files."""
-    peak = 0
-    with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
-            time.sleep(0.02)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return 1024 * peak
-
-
-def memory(folder: Path) -> dict[str, float]:
-    """Over an epoch of the larger set."""
-    peaks, rng, script = [], np.random.default_rng(0), experiment("score")[0].__file__
-    for count in (400, 4000):
-        np.save(folder / "x.npy", rng.random((count, 1, 256, 256), np.float32))
-        train = f"train_data=x.npy run_dir=run{count} crop=32 widths=[16,32] samples=4000"
-        peaks.append(peak_anonymous([sys.executable, script, *train.split()], folder) / 2**20)
-    return {"mib_for_100_mib": peaks[0], "mib_for_1000_mib": peaks[1], "ratio": peaks[1] / peaks[0]}
+def ranks(folder: Path) -> dict[str, Any]:
+    """Each rank has the demo's batch. Two separate runs show what the machine allows."""
+    return {
+        name: scaling(name, on_random_data(folder, name, *shape, device="cpu")[1], steps, ROUNDS)
+        for (name, shape), steps in zip(DEMOS.items(), (2, 6, 4, 2), strict=True)
+    }
