@@ -338,7 +338,7 @@ class Emulator(nn.Module):
 
     def guess(self, x: Tensor, grid: Sequence[int]) -> Tensor:
         channels = torch.arange(len(self.gain), device=x.device) % self.inputs
-        return torch.addcmul(self.offset, self.gain, centre(x, grid)[:, channels])
+        return torch.addcmul(self.offset, self.gain, centre(x, grid).index_select(1, channels))
 
     def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
         """(B, inputs + noises, *grid) to (B, outputs, *grid less the margins), normalized."""
@@ -503,9 +503,8 @@ class Examples:
         """An input and its target under a random crop and symmetry."""
         cfg, data, given = self.cfg, self.fields["data"], self.fields["input"]
         inner, outer, masks = [], [], []
-        for side, size, periodic, wrap in zip(
-            data.grid, self.size, cfg.wraps, self.wraps, strict=True
-        ):
+        each_axis = zip(data.grid, self.size, cfg.wraps, self.wraps, strict=True)
+        for side, size, periodic, wrap in each_axis:
             corners = side if periodic and (augment or size < side) else max(side - size, 0) + 1
             corner = rng.integers(math.ceil(corners / cfg.factor)) * cfg.factor
             beyond = 0 if wrap else margin(cfg)
@@ -514,8 +513,9 @@ class Examples:
             masks.append(np.arange(size) >= side)  # what only fills the stride does not count
         x = read_input(cfg, given, self.norms, index, outer, int(rng.integers(2**62)))
         y = self.norms["data"].encode(data.read(index, inner))
-        unknown = centre(torch.from_numpy(x)[None], self.size)[0, : given.channels].isnan().all(0)
-        y[:, unknown.numpy() | functools.reduce(np.logical_or.outer, masks)] = np.nan
+        # In numpy: torch would start a second team of threads here, and slow the step's own.
+        middle = centre(torch.from_numpy(x)[None], self.size).numpy()[0, : given.channels]
+        y[:, np.isnan(middle).all(0) | functools.reduce(np.logical_or.outer, masks)] = np.nan
         x[np.isnan(x)] = 0
         if not augment:
             return [x, y]
@@ -583,7 +583,7 @@ def field_losses(
     """
     model, generate, critic, judge = players
     x, y = batch.x.to(device, non_blocking=True), batch.y.to(device, non_blocking=True)
-    known, guess, real = ~y.isnan(), model.guess(x, y.shape[2:]), y.nan_to_num()
+    known, real = (~y.isnan()).float(), y.nan_to_num()
     given, noise = x[:, : model.inputs], x[:, model.inputs :]
     if cfg.factor > 1:  # reversed, the noise is another draw
         x = torch.cat([x, torch.cat([given, noise.flip(list(range(2, x.ndim)))], dim=1)])
@@ -601,6 +601,7 @@ def field_losses(
 
     if critic is None or judge is None:
         return {"loss": content(fakes)}
+    guess = model.guess(x, y.shape[2:])
 
     def shown(field: Tensor) -> Tensor:
         """Beside the input, the discriminator gets the detail that is new, at unit scale."""
@@ -723,14 +724,11 @@ def load_data(
         fix = "restore it or use a new run_dir"
         require_same(saved["config"] | saved["shapes"], now, cfg.run_dir, fix)
     elif parent:
-        before = {
-            f"channels of {role}": len(n["mean"]) for role, n in parent["normalization"].items()
-        }
+        fitted = parent["normalization"]
+        before = parent["config"] | {f"channels of {r}": len(fitted[r]["mean"]) for r in fitted}
         now |= {f"channels of {role}": fields.channels for role, fields in train.items()}
         del now["periodic"]  # the weights do not depend on it
-        require_same(
-            parent["config"] | before, now, f"{cfg.init_from}", "match it or drop init_from"
-        )
+        require_same(before, now, f"{cfg.init_from}", "match it or drop init_from")
 
     norms = {}
     for role, fields in train.items():
@@ -789,9 +787,8 @@ def make_optimizer(cfg: Settings, model: nn.Module, critic: nn.Module | None) ->
         groups.append({"params": critic.parameters(), "peak": peak, "weight_decay": decay})
     kind = getattr(torch.optim, cfg.optimizer)
     offered = {"betas": cfg.betas, "momentum": cfg.betas[0], "alpha": cfg.betas[1], "fused": True}
-    return kind(
-        groups, **{k: v for k, v in offered.items() if k in inspect.signature(kind).parameters}
-    )
+    accepted = inspect.signature(kind).parameters
+    return kind(groups, **{key: value for key, value in offered.items() if key in accepted})
 
 
 def schedule(cfg: Settings, progress: "Progress") -> float:
@@ -833,9 +830,9 @@ def train(cfg: Settings, job: Job) -> None:
     require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
     latest = Path(cfg.run_dir, "checkpoint.pt")
     saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
-    parent = (
-        common.load_checkpoint(Path(cfg.init_from), SCRIPT) if cfg.init_from and not saved else {}
-    )
+    parent = {}
+    if cfg.init_from and not saved:
+        parent = common.load_checkpoint(Path(cfg.init_from), SCRIPT)
     examples, held_out = load_data(cfg, saved, parent)
     progress = Progress(**{key: saved[key] for key in vars(Progress()) if saved})
     if progress.step >= cfg.steps:
@@ -920,9 +917,8 @@ def train(cfg: Settings, job: Job) -> None:
             loss = loss + part.detach()
         scaler.unscale_(optimizer)
         limit = cfg.grad_clip or math.inf
-        norm = torch.stack(
-            [nn.utils.clip_grad_norm_(n.parameters(), limit).to(job.device) for n in networks]
-        ).sum()
+        sizes = [nn.utils.clip_grad_norm_(n.parameters(), limit).to(job.device) for n in networks]
+        norm = torch.stack(sizes).sum()
 
         # The step's one wait on the device: every rank learns the same things.
         stopping = torch.full_like(norm, bool(signals) or time.monotonic() > deadline)
@@ -1058,9 +1054,8 @@ def predict(cfg: Settings, job: Job) -> None:
     for index, *span in common.progress_bar("predicting", strips):
         seed = noise_seed(cfg, PREDICT, index)
         read = functools.partial(read_input, cfg, fields, norms, index % count, seed=seed)
-        y = norm.decode(
-            predict_strip(cfg, job, model, read, [[*span, last] for last in along], grid)
-        )
+        tiles = [[*span, last] for last in along]
+        y = norm.decode(predict_strip(cfg, job, model, read, tiles, grid))
         y[absent[:, *[slice(cells.start, cells.stop) for cells in span]]] = np.nan
         output.write_strip((index, 0, *[cells.start for cells in span], 0), y)
 

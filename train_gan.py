@@ -213,10 +213,10 @@ class Coder(nn.Module):
         self.blocks = nn.ModuleList(Block(cfg, stream, width) for width in cfg.widths)
 
     def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        x = self.stem(x)
+        h = self.stem(x.flatten(0, -2 - len(wraps)))  # the batch may have several axes
         for block in self.blocks:
-            x = block(x, wraps)
-        return self.head(x).float()
+            h = block(h, wraps)
+        return self.head(h).float().view(*x.shape[:-1], -1)
 
 
 def frozen(values: Tensor) -> nn.Parameter:
@@ -249,9 +249,8 @@ class Skip(Affine):
     def fit(self, mean: Tensor, covariance: Tensor) -> None:
         """From the moments of the target's own scenes."""
         known, identity = self.places, torch.eye(len(mean), dtype=mean.dtype)
-        slopes = torch.linalg.solve(
-            (covariance + 1e-6 * identity)[known][:, known], covariance[known]
-        )
+        ridged = covariance + 1e-6 * identity
+        slopes = torch.linalg.solve(ridged[known][:, known], covariance[known])
         slopes[:, known] = identity[known][:, known]
         self.matrix[self.given] = slopes.float()
         self.shift.copy_(mean - mean[known] @ slopes)
@@ -357,18 +356,19 @@ class Translator(nn.Module):
                 terms["shared"].append(average(distance(fake, guess, FLOOR), known * there.shared))
 
                 # Detached, or the translation would learn to smuggle the source's bands through.
-                z_again, again, _ = self.encode(t, fake.detach(), scenes)
-                cycled = self.decode(t, s, fake.detach(), z_again, scenes)
+                views = [fake.detach()]
+                if len(back.places) < x.shape[-1]:  # t lacks some of these bands: hide them
+                    # The scene as t would see it. Of t's own bands, nothing is known but the guess.
+                    unknown = scenes.noise.flip(1)[..., :1] * there.scale * (1 - there.shared)
+                    views.append(guess + unknown)
+                seen = torch.stack(views)  # both go back in one pass
+                z_again, again, _ = self.encode(t, seen, scenes)
+                cycled, *found = self.decode(t, s, seen, z_again, scenes)
                 terms["cycle"].append(average(distance(cycled, x, back.scale), known))
-                terms["latent_cycle"].append(average((again - mean).abs(), known))
-
-                if len(back.places) == x.shape[-1]:
-                    continue  # t has all of these bands, so none can be hidden
-                # The scene as t would see it. Of t's own bands, nothing is known but the guess.
-                unknown = scenes.noise.flip(1)[..., :1] * there.scale * (1 - there.shared)
-                found = self.translate(t, s, guess + unknown, scenes)
-                errors = distance(found, x, back.scale)
-                terms["hidden"].append(average(errors, known * (1 - back.shared)))
+                terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
+                if found:
+                    errors = distance(found[0], x, back.scale)
+                    terms["hidden"].append(average(errors, known * (1 - back.shared)))
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
 
 
@@ -447,9 +447,8 @@ def survey(cfg: Settings, bands: Bands, name: str, fields: Fields) -> Normalizat
         for key in ("transform", "log_epsilon")
     )
     own = [order.index(band) for band in bands[name]]
-    return Normalization.fit(
-        fields, *(tuple(each[at] for at in own) for each in (transform, epsilon))
-    )
+    transform, epsilon = (tuple(each[at] for at in own) for each in (transform, epsilon))
+    return Normalization.fit(fields, transform, epsilon)
 
 
 class Examples:
@@ -632,9 +631,8 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Ex
         for key in before | now:
             changed = f"{key} is {now.get(key)}, but was {before.get(key)} in {cfg.run_dir}"
             require(now.get(key) == before.get(key), f"{changed}; restore it or use a new run_dir")
-        norms = {
-            name: Normalization.from_state_dict(n) for name, n in saved["normalization"].items()
-        }
+        fitted = saved["normalization"]
+        norms = {name: Normalization.from_state_dict(state) for name, state in fitted.items()}
     else:
         norms = fit_normalization(cfg, bands, train)
     for name, fields in train.items():
@@ -800,9 +798,8 @@ def train(cfg: Settings, job: Job) -> None:
             loss = loss + part.detach()
         scaler.unscale_(optimizer)
         limit = cfg.grad_clip or math.inf
-        norm = torch.stack(
-            [nn.utils.clip_grad_norm_(n.parameters(), limit).to(job.device) for n in networks]
-        ).sum()
+        sizes = [nn.utils.clip_grad_norm_(n.parameters(), limit).to(job.device) for n in networks]
+        norm = torch.stack(sizes).sum()
 
         # The step's one wait on the device: every rank learns the same things.
         stopping = torch.full_like(norm, bool(signals) or time.monotonic() > deadline)
