@@ -1,5 +1,7 @@
 """That the benchmarks measure what they say. No test here looks at a time."""
 
+import json
+import re
 from pathlib import Path
 
 import bench_peers
@@ -51,6 +53,15 @@ def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch
     assert sizes == {(fused, figures["gradient_bytes"]) for fused in (None, True)}
     assert layouts == {False, True}
     assert {"samples_per_second", "speedup", "matmul_share"} <= set(figures)
+
+
+def test_scaling_sets_one_run_of_two_ranks_beside_two_of_one(capfd):
+    small = {"widths": [8], "batch_size": 3, "device": "cpu", "precision": "fp32"}
+    cfg = bench_speed.on_random_data(Path(), "consistency", 1, 8, **small)[1]
+    bench_speed.scaling("consistency", cfg, steps=1, rounds=1)
+    assert sorted(re.findall(r"(\d) ranks on cpu", capfd.readouterr().err)) == ["1", "1", "2"]
+    configs = [json.loads(path.read_text()) for path in Path().glob("*/config.json")]
+    assert sorted(config["batch_size"] for config in configs) == [3, 3, 6]
 
 
 def test_euler_maruyama_draws_a_known_gaussian():
