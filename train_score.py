@@ -190,9 +190,6 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
-        with torch.no_grad():  # a cell's own value tells the most, so start from that
-            for weight in (layer.get_parameter("weight") for layer in self.first):
-                weight.mul_(0.3).add_(nn.init.dirac_(weight.clone()))
         # In fp32 with AVX2, a wide layer's weight gradient takes twice as long channels-last.
         self.channels_first = AVX2 and width >= 128
         again = functools.partial(recompute, use_reentrant=False)
@@ -227,7 +224,6 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
-        self.stem.weight.detach().mul_(3)  # large enough for SiLU to bend
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
