@@ -342,9 +342,10 @@ class Fields:
         index: Any = ... if cells is None else cells
         columns = None
         if isinstance(cells, Sequence):  # copying runs of a row is 3 times as fast as picking cells
-            first = cells[-1].min()
-            index = (*np.ix_(*cells[:-1]), slice(first, cells[-1].max() + 1))
-            columns = cells[-1] - first
+            columns = np.arange(self.grid[-1])[cells[-1]]
+            first = columns.min(initial=self.grid[-1])
+            index = (*np.ix_(*cells[:-1]), slice(first, columns.max(initial=0) + 1))
+            columns = columns - first
         channels = []
         for part in self.parts:
             file, position = part.rows[row].tolist()

@@ -601,7 +601,7 @@ def field_losses(
 
     if critic is None or judge is None:
         return {"loss": content(fakes)}
-    guess = model.guess(x, y.shape[2:])
+    guess = model.guess(given, y.shape[2:])
 
     def shown(field: Tensor) -> Tensor:
         """Beside the input, the discriminator gets the detail that is new, at unit scale."""
