@@ -582,6 +582,8 @@ class Job:
 
 def join_job(cfg: Settings, training: bool) -> Job:
     """Choose the device and the precision, and join torchrun's process group or make one of one."""
+    # Denormal gradients can slow a CPU tenfold. This is first, as only new threads inherit it.
+    torch.set_flush_denormal(True)
     gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if cfg.device == "cuda" or (cfg.device == "auto" and gpus):
         few = f"device: this node has {gpus} GPUs for {local_ranks} ranks"

@@ -27,6 +27,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def with_denormals():
+    """A script that ran in this process has turned them off, and hypothesis draws them."""
+    torch.set_flush_denormal(False)
+
+
+@pytest.fixture(autouse=True)
 def on_a_plain_cpu(monkeypatch):
     """The tolerances are fp32's, so `auto` must mean the same on every machine."""
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)

@@ -29,6 +29,7 @@ from launch import (
     run,
     running,
     wait_for_step,
+    words,
     workers,
 )
 from torch.utils._pytree import tree_map
@@ -422,6 +423,16 @@ def test_the_fast_path_and_one_wait_in_a_step(case, monkeypatch):
 def test_auto_takes_bf16_only_where_it_is_native(case, monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert ("bfloat16" in case.train(precision="auto", steps=1).out) == native
+
+
+def test_every_thread_flushes_denormals(case):
+    program = f"""import torch, {case.module} as script
+script.main()
+least = torch.ones(2**20, dtype=torch.int32).view(torch.float32)
+print("kept", int((2 * least).view(torch.int32).count_nonzero()))"""
+    command = [sys.executable, "-c", program, *words(case.settings | {"steps": 1})]
+    environment = ENVIRONMENT | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "2"}
+    assert "kept 0\n" in subprocess.check_output(command, env=environment, text=True)
 
 
 # A script stands alone, and bad input gets one message.

@@ -278,6 +278,7 @@ def scaling(name: str, cfg: Any, steps: int, rounds: int) -> dict[str, Any]:
     torchrun = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     torchrun |= {"TORCHELASTIC_RUN_ID": name, "TORCHELASTIC_USE_AGENT_STORE": "True"}
     double = dataclasses.replace(cfg, batch_size=2 * cfg.batch_size)
+    launches: list[tuple[Any, dict[str, str]]]
     launches = [(dataclasses.replace(cfg, run_dir=f"{cfg.run_dir}_{n}"), {}) for n in (0, 1)]
     launches += [(double, torchrun | {"RANK": rank}) for rank in "01"]
     spawn, pipes, processes = multiprocessing.get_context("spawn"), [], []
