@@ -224,7 +224,8 @@ def published(folder: Path) -> dict[str, Any]:
         )
         if name == "fields_nbody" and side == small_side:
             cfg.crop = 16  # it trains on crops, which carry a margin
-        figures[name] = race(script, cfg, 4) | {"side": min(side, cfg.crop or side), "batch": batch}
+        shape = {"side": min(side, cfg.crop or side), "batch": batch}
+        figures[name] = race(script, cfg, 12) | shape
     return figures
 
 
