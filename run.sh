@@ -44,32 +44,9 @@ case $name in
   test) install requirements-dev.txt && exec "$python" -m pytest "$@" ;;
 esac
 
-# Resolve the settings as the script will, so that a mistake in them stops us here.
-plan=$(
-  "$python" - --experiment "$name" "$@" <<'PYTHON'
-import importlib, json, os, pathlib, sys, torch, common
-
-with common.exit_on_bad_input():
-    experiment = common.read_config(pathlib.Path("config.json")).get(sys.argv[2], {})
-    script = experiment.get("script", "train_score.py")
-    common.require(pathlib.Path(script).is_file(), f"config.json names {script}, which is not here")
-    sys.argv[0] = script
-    settings = importlib.import_module(pathlib.Path(script).stem).Settings
-    _, cfg = common.parse_command_line(settings, script, None)
-gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-print(script, cfg.run_dir, cfg.output or f"{cfg.run_dir}/prediction.npy", sep="\n")
-print(cfg.members or (1 if script == "train_fields.py" and cfg.factor == 1 else 4))
-print(min(gpus, cfg.batch_size // int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) or 1)
-sources = json.dumps(cfg.sensors if script == "train_gan.py" else cfg.train_data)
-print(int("data/demo/" in sources))
-print(int("valid_data" in sources or getattr(cfg, "valid_data", None) is not None))
-scoring = ["--ndim", cfg.ndim, *["--periodic"] * all(cfg.wraps)]
-if "data/demo/cosmo/train_displacement" in sources:
-    scoring += ["--box-size", 250]
-print(*scoring)
-PYTHON
-)
-IFS=$'\n' read -rd '' script run_dir output members ranks demo scored scoring <<<"$plan" || true
+plan=$("$python" tools/plan.py "$name" "$@")
+IFS=$'\n' read -rd '' script run_dir output members ranks demo scored unpaired scoring \
+  <<<"$plan" || true
 
 torchrun=("$python" -m torch.distributed.run "--nproc_per_node=${NPROC:-$ranks}"
   "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
@@ -110,7 +87,7 @@ if ((!scored)); then
 fi
 
 if ! "$python" tools/holdout.py "$run_dir"; then
-  [[ $script == train_gan.py ]] || exit 2 # two sensors need not have a truth to score by
+  ((unpaired)) || exit 2 # two sensors need not have a truth to score by
   echo "The run is finished. Next: python $script predict --help"
   exit
 fi

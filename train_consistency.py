@@ -11,7 +11,6 @@ adds just enough noise to drown the scales that it lacks, and lets f replace tha
 (Hess et al., arXiv 2403.02774).
 """
 
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -19,14 +18,8 @@ import datetime
 import functools
 import itertools
 import math
-import operator
-import os
-import signal
 import statistics
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -40,8 +33,14 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
-from common import Source, Transform, require, say
+from common import Array, Count, Decay, Job, Natural, NonNegative, Normalization, Positive
+from common import PREDICT, Source, Transform, Vectors, WrapAround, average_in_rank_order, extend
+from common import from_patches, generators, noise_like, noise_seed, require, say, to_patches
+from common import VALID, spread_out
+
+# Names that programs import from here.
+from common import MAX_BAD_STEPS, ORDER, TRAIN, Fields, prefetch, shapes  # noqa: F401
+from common import ListProgress as Progress  # noqa: F401
 
 
 @dataclasses.dataclass
@@ -52,7 +51,8 @@ class Settings:
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; for scalar fields only
+    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
     transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
@@ -106,6 +106,7 @@ class Settings:
     conserve: bool = True  # make each block's mean equal its coarse value
     latitudes: tuple[float, ...] | str | None = None  # of input or output rows: a list or a .npy
     length: Count = 16  # unconditional samples to draw when there is no input
+    script: str = "train_consistency.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
         self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
@@ -121,53 +122,28 @@ class Settings:
         return self.periodic
 
 
-SCRIPT = "train_consistency.py"  # a renamed copy still opens this script's experiments and runs
+SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
-    *("ndim", "periodic", "transform", "log_epsilon"),
+    *("ndim", "periodic", "transform", "log_epsilon", "vectors"),
     *("widths", "blocks", "patch", "sigma_min", "sigma_max"),
 )
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DROWNING = 2  # a scale is lost under noise of this many times its power
-AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 
 # The network. It has no normalization or attention, so a cell depends only on its neighbourhood:
 # a model runs on grids larger than it was trained on, and tile by tile.
 
 
-class WrapAround(torch.autograd.Function):
-    """One cell of circular padding on some axes. F.pad's own copies the field many times over."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        ctx.axes = [axis for axis, wrap in enumerate(wraps, start=2) if wrap]
-        x = F.pad(x, [int(wrap) for wrap in reversed(wraps) for _ in range(2)])
-        for axis in ctx.axes:
-            x.select(axis, 0).copy_(x.select(axis, -2))
-            x.select(axis, -1).copy_(x.select(axis, 1))
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = grad.clone()
-        for axis in ctx.axes:
-            grad.select(axis, -2).add_(grad.select(axis, 0))
-            grad.select(axis, 1).add_(grad.select(axis, -1))
-            grad = grad.narrow(axis, 1, grad.shape[axis] - 2)
-        return grad, None
-
-
 def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
     """A convolution of side 3 that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
     unsafe = x.is_cpu and min(x.shape[2:]) <= 2
-    x = WrapAround.apply(x, wraps) if any(wraps) else x
-    conv, padding = F.conv2d if len(wraps) == 2 else F.conv3d, [int(not wrap) for wrap in wraps]
+    x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
+    conv = F.conv2d if len(wraps) == 2 else F.conv3d
+    padding = [int(not wrap) for wrap in wraps]
     with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        weight = layer.weight.contiguous() if x.is_contiguous() else layer.weight
-        return conv(x.float() if unsafe else x, weight, layer.bias, padding=padding)
+        return conv(x.float() if unsafe else x, layer.weight, layer.bias, padding=padding)
 
 
 class Level(nn.Module):
@@ -181,10 +157,7 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
-        # In fp32 with AVX2, a wide layer's weight gradient takes twice as long channels-last.
-        self.channels_first = AVX2 and width >= 128
-        again = functools.partial(recompute, use_reentrant=False)
-        self.run: Any = again if cfg.activation_checkpointing else operator.call
+        self.recompute = cfg.activation_checkpointing
 
     def block(self, index: int, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
         scale, shift = self.modulation[index](noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, 1)
@@ -192,10 +165,11 @@ class Level(nn.Module):
         return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        if self.channels_first and x.dtype == torch.float32 and self.first[0].weight.requires_grad:
-            x = x.contiguous() if x.is_cpu else x
         for index in range(len(self.first)):
-            x = self.run(self.block, index, x, noise, wraps)
+            if self.recompute:
+                x = recompute(self.block, index, x, noise, wraps, use_reentrant=False)
+            else:
+                x = self.block(index, x, noise, wraps)
         return x
 
 
@@ -208,7 +182,8 @@ class UNet(nn.Module):
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
         pairs = list(itertools.pairwise(cfg.widths))
         self.embed = nn.Sequential(nn.Linear(16, embedding), nn.SiLU())
-        self.stem, self.head = nn.Linear(inputs, cfg.widths[0]), nn.Linear(cfg.widths[0], outputs)
+        self.stem = nn.Linear(inputs, cfg.widths[0])
+        self.head = nn.Linear(cfg.widths[0], outputs)
         self.down = nn.ModuleList(down(fine, coarse, 2, 2) for fine, coarse in pairs)
         self.up = nn.ModuleList(up(coarse, fine, 2, 2) for fine, coarse in pairs)
         self.encoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
@@ -221,7 +196,8 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...]) -> Tensor:
         angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
         noise = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
-        x, skips = self.stem(x).movedim(-1, 1), []  # the channels stay last in memory
+        x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
+        skips = []
         for depth, down in enumerate(self.down):
             skips.append(self.encoder[depth](x, noise, wraps))
             x = down(skips[-1])
@@ -236,43 +212,26 @@ class UNet(nn.Module):
         long = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
         if not long:
             return self(x, sigma, wraps)
-        axis, side, pieces = long[0], x.shape[long[0]], []
+        axis = long[0]
+        side = x.shape[axis]
         cut = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
+        pieces = []
         for start in range(0, side, tile):
-            size = min(tile, side - start)
-            low, high = start - self.halo, start + size + self.halo
-            low, high = (low, high) if wraps[axis - 1] else (max(low, 0), min(high, side))
-            slab = x.index_select(axis, torch.arange(low, high, device=x.device) % side)
-            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, start - low, size))
+            own = range(start, min(start + tile, side))
+            cells, inside = common.with_halo(own, side, wraps[axis - 1], self.halo)
+            slab = x.index_select(axis, torch.as_tensor(cells, device=x.device))
+            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, inside.start, len(own)))
         return torch.cat(pieces, axis)
 
+    def check_tiles(self, cfg: Settings) -> None:
+        """Refuse a changed network that its tiles would not reproduce."""
 
-def to_patches(x: Tensor, patch: int) -> Tensor:
-    """(B, C, *grid) to (B, *grid / patch, C * patch^ndim)."""
-    ndim = x.ndim - 2
-    for axis in range(2, 2 + ndim):
-        x = x.unfold(axis, patch, patch)
-    return x.movedim(1, 1 + ndim).flatten(1 + ndim)
+        def run(probe: UNet, x: Tensor, tile: int | None) -> Tensor:
+            return probe.tiled(x, torch.ones(1), cfg.wraps, tile or x.numel())
 
-
-def from_patches(x: Tensor, patch: int) -> Tensor:
-    ndim = x.ndim - 2
-    x = x.unflatten(-1, (-1, *[patch] * ndim)).movedim(1 + ndim, 1)
-    for axis in range(2, 2 + ndim):
-        x = x.movedim(2 + ndim, axis + 1).flatten(axis, axis + 1)
-    return x
-
-
-def extend(x: Tensor, stride: int, wraps: tuple[bool, ...]) -> tuple[Tensor, tuple[slice, ...]]:
-    """Grow each side to a multiple of the stride, and say where the original lies in the result."""
-    inside = [slice(None)] * x.ndim
-    for axis, (side, wrap) in enumerate(zip(x.shape[2:], wraps, strict=True), start=2):
-        if extra := -side % stride:
-            margin = stride * wrap  # both ends of a periodic axis get their true neighbours
-            cells = torch.arange(-margin, side + extra + margin, device=x.device)
-            x = x.index_select(axis, cells % side if wrap else cells.clamp(max=side - 1))
-            inside[axis] = slice(margin, margin + side)
-    return x, tuple(inside)
+        grid = [self.stride] * (cfg.ndim - 1) + [3 * self.halo + self.stride]
+        fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
+        common.require_no_seam(run, self, (1, *grid, self.stem.in_features), self.halo, True, fix)
 
 
 class ConsistencyModel(nn.Module):
@@ -284,7 +243,11 @@ class ConsistencyModel(nn.Module):
 
     def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
         super().__init__()
-        self.patch, self.sigma_min = cfg.patch, cfg.sigma_min
+        self.cfg = cfg
+        self.norms = norms
+        self.patch = cfg.patch
+        self.sigma_min = cfg.sigma_min
+        self.spectrum = np.zeros((2, 0))  # of the training fields, which `load` fills in
         size = len(norms["data"].mean) * cfg.patch**cfg.ndim
         self.unet = UNet(cfg, size, size)
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
@@ -294,7 +257,7 @@ class ConsistencyModel(nn.Module):
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
 
     def fit_components(self, examples: "Examples") -> None:
-        picks = np.linspace(0, len(examples) - 1, min(len(examples), 128), dtype=int)
+        picks = spread_out(len(examples), 128)
         # A slight ramp, and then a rule for the signs, make the components unique.
         ramp = torch.arange(1.0, len(self.sigma_data) + 1).double().sqrt()
         moments = torch.diag(1e-6 * ramp)
@@ -328,7 +291,7 @@ class ConsistencyModel(nn.Module):
         return x + from_patches(change, self.patch)[inside]
 
 
-# Batches and the loss
+# The loss
 
 
 class Batch(NamedTuple):
@@ -336,19 +299,6 @@ class Batch(NamedTuple):
     sigmas: Tensor  # (B, 2): adjacent noise levels, the teacher's and then the student's
     seeds: list[int]  # of each sample's noise, which is drawn on the device
     wraps: tuple[bool, ...]
-
-
-def noise_seed(cfg: Settings, stream: int, index: int) -> int:
-    return int(np.random.default_rng([cfg.seed, stream, index]).integers(2**63))
-
-
-def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
-    return [torch.Generator(device).manual_seed(seed) for seed in seeds]
-
-
-def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
-    """Each sample has its own stream, so its noise is the same in any batch, on any rank."""
-    return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
 
 
 def intervals(cfg: Settings, step: int) -> int:
@@ -366,64 +316,11 @@ def adjacent_levels(cfg: Settings, step: int, quantile: float) -> Array:
     """The interval of the Karras grid (arXiv 2206.00364, equation 5) around a log-normal σ."""
     grid = np.linspace(cfg.sigma_min ** (1 / 7), cfg.sigma_max ** (1 / 7), intervals(cfg, step) + 1)
     normal = statistics.NormalDist(math.log(cfg.sigma_median), cfg.sigma_spread)
-    low, high = normal.cdf(math.log(cfg.sigma_min)), normal.cdf(math.log(cfg.sigma_max))
+    low = normal.cdf(math.log(cfg.sigma_min))
+    high = normal.cdf(math.log(cfg.sigma_max))
     sigma = math.exp(normal.inv_cdf((1 - quantile) * low + quantile * high))
     index = np.searchsorted(grid[1:-1] ** 7, sigma)
     return grid[index : index + 2] ** 7
-
-
-class Examples:
-    """The training or validation set: normalized fields."""
-
-    def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        self.cfg, self.fields, self.norms = cfg, fields, norms
-        data = fields["data"]
-        self.size = [min(side, cfg.crop or side) for side in data.grid]
-        # A crop of a periodic axis is not periodic.
-        whole = [size == side for size, side in zip(self.size, data.grid, strict=True)]
-        self.wraps = tuple(wrap and full for wrap, full in zip(cfg.wraps, whole, strict=True))
-        self.order = functools.lru_cache(maxsize=2)(self._order)
-
-    def __len__(self) -> int:
-        return len(self.fields["data"])
-
-    def _order(self, epoch: int) -> Array:
-        return np.random.default_rng([self.cfg.seed, ORDER, epoch]).permutation(len(self))
-
-    def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
-        """A field under a random crop and symmetry."""
-        cfg, data = self.cfg, self.fields["data"]
-        cells, axes = [], np.arange(cfg.ndim)
-        for side, size, wrap in zip(data.grid, self.size, cfg.wraps, strict=True):
-            corner = rng.integers(side if wrap and (augment or size < side) else side - size + 1)
-            along = (corner + np.arange(size)) % side
-            cells.append(along[::-1] if augment and rng.random() < 0.5 else along)
-        if augment:
-            kinds = list(zip(self.size, cfg.wraps, strict=True))
-            for kind in sorted(set(kinds)):
-                alike = [axis for axis in range(cfg.ndim) if kinds[axis] == kind]
-                axes[alike] = rng.permutation(alike)
-        region = cells if augment or cfg.crop else None
-        return self.norms["data"].encode(data.read(index, region)).transpose(0, *axes + 1)
-
-    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
-        """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        cfg, examples, sigmas, seeds = self.cfg, [], [], []
-        for position in positions:
-            if step is None:
-                rng = np.random.default_rng([cfg.seed, VALID, position])
-                index, strata = position, len(self)
-            else:
-                rng = np.random.default_rng([cfg.seed, TRAIN, step, position])
-                epoch, place = divmod(step * cfg.batch_size + position, len(self))
-                index, strata = self.order(epoch)[place], cfg.batch_size
-            examples.append(self.read(index, rng, augment=cfg.augment and step is not None))
-            # Stratified: every batch spans the noise levels, which steadies the gradient.
-            sigmas.append(adjacent_levels(cfg, step or 0, (position + rng.random()) / strata))
-            seeds.append(int(rng.integers(2**63)))
-        arrays = [np.stack(examples), np.array(sigmas, np.float32)]
-        x, levels = (t.pin_memory() if pin else t for t in map(torch.from_numpy, arrays))
-        return Batch(x, levels, seeds, self.wraps)
 
 
 def consistency_loss(
@@ -437,10 +334,12 @@ def consistency_loss(
     The weight 1 / (σₙ₊₁ - σₙ) (Song & Dhariwal, arXiv 2310.14189) favours the low levels, on which
     all the higher ones build.
     """
-    x0, sigmas = batch.x.to(device, non_blocking=True), batch.sigmas.to(device, non_blocking=True)
-    known, x0 = ~x0.isnan(), x0.nan_to_num()
+    x0 = batch.x.to(device, non_blocking=True)
+    low, high = batch.sigmas.to(device, non_blocking=True).T
+    known = ~x0.isnan()
+    x0 = x0.nan_to_num()
     noise = noise_like(x0, generators(batch.seeds, device))
-    (low, high), per_sample = sigmas.T, (-1, *[1] * (x0.ndim - 1))
+    per_sample = (-1, *[1] * (x0.ndim - 1))
     with torch.no_grad():
         target = teacher(x0 + low.view(per_sample) * noise, low, batch.wraps)
     error = student(x0 + high.view(per_sample) * noise, high, batch.wraps) - target
@@ -448,7 +347,138 @@ def consistency_loss(
     return distance / (high - low)
 
 
-# Downscaling
+# Training
+
+
+class Examples(common.Loader):
+    """The training or validation set: fine fields."""
+
+    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
+        """Some positions of a step's global batch, or of the validation set if `step` is None."""
+        arrays, quantiles, seeds = self.draw(step, positions)
+        levels = [adjacent_levels(self.cfg, step or 0, quantile) for quantile in quantiles]
+        x, sigmas = common.to_tensors([*arrays, levels], pin)
+        return Batch(x, sigmas, seeds, self.wraps)
+
+    def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
+        return self.sample(index, rng, augment)[0]
+
+
+def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
+    train = common.open_fields(cfg, "train", like={})
+    valid = common.open_fields(cfg, "valid", like=train)
+    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    if valid:
+        small = f"valid_data's grid {valid['data'].grid} is smaller than one block; lower factor"
+        require(min(valid["data"].grid) >= cfg.factor, small)
+    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved)
+    return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
+
+
+def join_job(cfg: Settings, training: bool) -> Job:
+    """Join torchrun's process group, or make one of one, unless this process is in one already."""
+    device = common.claim_device(cfg)
+    if not dist.is_initialized():
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        # In `predict`, a rank with little to do waits for as long as the others sample.
+        timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
+        store, rank, ranks = common.rendezvous(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+
+
+def learning_rate(cfg: Settings, step: int) -> float:
+    """Linear warm-up times linear decay, for the steps from 0."""
+    return cfg.lr * min(1, (step + 1) / (cfg.warmup + 1)) * (1 - step / cfg.steps)
+
+
+def validate(cfg: Settings, job: Job, model: nn.Module, examples: Examples, sigma: float) -> float:
+    """The fair CRPS, in normalized units, of two members drawn from each field's block means.
+
+    The consistency loss would be no guide: a constant f makes it vanish, and the grid rescales it.
+    """
+    total = torch.zeros((), dtype=torch.float64, device=job.device)
+    data = examples.fields["data"]
+    norm = examples.norms["data"]
+    whole_blocks = [np.arange(side - side % cfg.factor) for side in data.grid]
+    for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
+        truth = np.stack([data.read(row, whole_blocks) for row in piece])
+        known = ~np.isnan(truth)
+        downscaler = Downscaler(cfg, norm, block_means(cfg, np.nan_to_num(truth), known), known)
+        seeds = [[noise_seed(cfg, VALID, 2 * row + member) for row in piece] for member in (0, 1)]
+        a, b = (norm.encode(downscaler.sample(job, model, sigma, each)) for each in seeds)
+        truth = norm.encode(truth)
+        crps = (abs(a - truth) + abs(b - truth) - abs(a - b)).reshape(len(piece), -1) / 2
+        total += divide(np.nansum(crps, axis=1), (~np.isnan(crps)).sum(axis=1)).sum()
+    dist.all_reduce(total)
+    return total.item() / len(examples)
+
+
+def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
+    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
+    run = common.Run(cfg, job, given)
+    cfg = run.cfg
+    examples, held_out = load_data(cfg, run.saved)
+    torch.manual_seed(cfg.seed)
+    model = ConsistencyModel(cfg, examples.norms).to(job.device)
+    if cfg.tile:
+        model.unet.check_tiles(cfg)
+    if run.saved:
+        spectrum = run.saved["spectrum"].numpy()
+    else:
+        model.fit_components(examples)
+        fine = map(examples.fields["data"].read, spread_out(len(examples)))
+        spectrum = power_spectrum(map(examples.norms["data"].encode, fine), cfg.wraps)
+    valid_sigma = level_for(cfg, spectrum, 0.5 / cfg.factor)
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if job.device.type == "cpu" and job.ranks > 2:
+        ddp.register_comm_hook(None, average_in_rank_order)
+    compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
+    forward = torch.compile(ddp) if compiled else ddp
+    teach = torch.compile(teacher) if compiled else teacher
+    optimizer = torch.optim.AdamW(
+        model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
+    )
+    scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
+    ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
+    state |= {"teacher": teacher, "spectrum": torch.from_numpy(spectrum)}
+
+    with run.training(examples, state):  # resumes, locks the folder and catches signals
+        for batches in run.batches():
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
+            loss = torch.zeros((), device=job.device)
+            for batch in batches:
+                sharing = batch is batches[-1] and job.ranks > 1
+                with contextlib.nullcontext() if sharing else ddp.no_sync():
+                    with job.autocast():
+                        losses = consistency_loss(forward, teach, batch, job.device)
+                    part = losses.sum() / cfg.batch_size
+                    scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
+                loss += part.detach()
+            scaler.unscale_(optimizer)
+            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+
+            finite = run.agree({"loss": loss}, {"grad_norm": grad_norm})  # the one wait in a step
+            if finite:
+                scaler.step(optimizer)
+                ema.update()
+                follow = torch.optim.swa_utils.get_ema_multi_avg_fn(
+                    teacher_decay(cfg, run.step - 1)
+                )
+                follow(list(teacher.parameters()), list(model.parameters()), None)
+            scaler.update()
+            optimizer.zero_grad()
+
+            scores = {}
+            if held_out and run.due(cfg.valid_every):
+                with ema.average_parameters():
+                    scores["valid_loss"] = validate(cfg, job, model, held_out, valid_sigma)
+            run.finish_step(scores)  # logs and saves when due
+
+
+# Sampling
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -483,24 +513,23 @@ def interpolate(cfg: Settings, y: Array) -> Array:
 
 def power_spectrum(fields: Iterable[Array], wraps: tuple[bool, ...]) -> Array:
     """(2, shells): k in cycles per cell, and the mean power there. White noise has power σ²."""
-    power, count = np.zeros(()), 0
+    power = np.zeros(())
+    count = 0
     for x in fields:
-        axes, grid, known = tuple(range(1, x.ndim)), x.shape[1:], ~np.isnan(x)
+        axes = tuple(range(1, x.ndim))
+        grid = x.shape[1:]
+        known = ~np.isnan(x)
         sides = zip(grid, wraps, strict=True)
         tapers = [np.ones(n) if wrap else np.hanning(n + 2)[1:-1] for n, wrap in sides]
         window = functools.reduce(np.multiply.outer, tapers) * known
         mean = divide(np.nansum(x, axes, keepdims=True), known.sum(axes, keepdims=True))
         modes = np.fft.fftn(np.nan_to_num(x - mean) * window, axes=axes)
-        power, count = power + (np.abs(modes) ** 2).sum(0), count + (window**2).sum()
+        power = power + (np.abs(modes) ** 2).sum(0)
+        count += (window**2).sum()
     k = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0).ravel()
     shell = np.ceil(k * min(grid) - 0.5).astype(int)
     sums = [np.bincount(shell, each) for each in (k, power.ravel() / max(count, 1))]
     return (np.stack(sums) / np.bincount(shell))[:, 1 : 1 + max(min(grid) // 2, 1)]
-
-
-def spread_out(count: int) -> Array:
-    """The rows that a spectrum is taken from."""
-    return np.linspace(0, count - 1, min(count, 256), dtype=int)
 
 
 def level_for(cfg: Settings, spectrum: Array, k: float) -> float:
@@ -514,8 +543,9 @@ def parting_point(cfg: Settings, spectrum: Array, given: Array) -> float:
 
     The ratio is relative to that at the largest scales, so a calm or stormy input is no different.
     """
-    k, nyquist = given[0], 0.5 / cfg.factor
-    ratio = divide(given[1], np.interp(k, *spectrum))
+    k, power = given
+    nyquist = 0.5 / cfg.factor
+    ratio = divide(power, np.interp(k, *spectrum))
     large = np.median(ratio[k <= max(nyquist / 3, k[0])])
     last = np.flatnonzero(ratio >= large / 2)[-1]
     return float(min(k[last : last + 2].mean(), nyquist))
@@ -526,7 +556,9 @@ class Downscaler:
 
     def __init__(self, cfg: Settings, norm: Normalization, y: Array, area: Array) -> None:
         """`area` is each fine cell's weight in its block, and 0 where the cell is missing."""
-        self.cfg, self.norm, self.area = cfg, norm, area * repeat(cfg, ~np.isnan(y))
+        self.cfg = cfg
+        self.norm = norm
+        self.area = area * repeat(cfg, ~np.isnan(y))
         self.known = self.area > 0
         present = block_means(cfg, self.known, self.area)
         y = np.where(present, y, 0)
@@ -545,16 +577,18 @@ class Downscaler:
 
         Smooth corrections come first, so that the last and exact one leaves no visible edges.
         """
-        cfg, log = self.cfg, self.norm.log
+        cfg = self.cfg
+        log = self.norm.log
         for refine in (interpolate, interpolate, repeat):
             means = block_means(cfg, x, self.area)
             even = self.y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
             x = x + repeat(cfg, even)
-            wanted, actual = refine(cfg, self.y), refine(cfg, means + even)
+            wanted = refine(cfg, self.y)
+            actual = refine(cfg, means + even)
             x = np.where(log, x * divide(wanted, actual), x + wanted - actual)
         return x
 
-    def sample(self, job: "Job", model: nn.Module, sigma: float, seeds: Sequence[int]) -> Array:
+    def sample(self, job: Job, model: nn.Module, sigma: float, seeds: Sequence[int]) -> Array:
         x = one_pass(self.cfg, job, model, np.nan_to_num(self.start), sigma, seeds)
         x = self.norm.decode(x)
         x = np.where(self.norm.log, x.clip(0), x)
@@ -563,313 +597,12 @@ class Downscaler:
 
 @torch.no_grad()
 def one_pass(
-    cfg: Settings, job: "Job", model: nn.Module, x: Array, sigma: float, seeds: Sequence[int]
+    cfg: Settings, job: Job, model: nn.Module, x: Array, sigma: float, seeds: Sequence[int]
 ) -> Array:
     clean = torch.from_numpy(x).to(job.device)
     noisy = clean + sigma * noise_like(clean, generators(seeds, job.device))
     with job.autocast():
         return model(noisy, clean.new_full((len(x),), sigma), cfg.wraps, cfg.tile).cpu().numpy()
-
-
-# Training
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """This process's place in the launch."""
-
-    rank: int
-    ranks: int
-    device: torch.device
-    dtype: torch.dtype
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
-
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
-        mine = range(self.rank, count, self.ranks)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
-
-
-def join_job(cfg: Settings, training: bool) -> Job:
-    """Choose the device and the precision, and join torchrun's process group or make one of one."""
-    # Denormal gradients can slow a CPU tenfold. This is first, as only new threads inherit it.
-    torch.set_flush_denormal(True)
-    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if cfg.device == "cuda" or (cfg.device == "auto" and gpus):
-        few = f"device: this node has {gpus} GPUs for {local_ranks} ranks"
-        require(gpus >= local_ranks, f"{few}; lower --nproc_per_node or set device=cpu")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        device, native_bf16 = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-    dtype = dtypes.get(cfg.precision, torch.bfloat16 if native_bf16 else torch.float32)
-
-    backend = "nccl" if training and device.type == "cuda" else "gloo"
-    # In `predict`, a rank with little to do waits for as long as the others sample.
-    timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-    if dist.is_torchelastic_launched():
-        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
-        # The store outlives a restart, with dead ranks' addresses: each start gets its own keys.
-        store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // ranks}", store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return Job(dist.get_rank(), dist.get_world_size(), device, dtype)
-
-
-def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
-    """Open, check and describe the data. A resumed run keeps its normalization."""
-    require(cfg.train_data, "train_data is not set; give train_data=FILE or --experiment NAME")
-    train, valid = {"data": Fields("train_data", cfg.train_data or "", cfg.ndim)}, {}
-    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    if cfg.valid_data is not None:
-        valid = {"data": Fields("valid_data", cfg.valid_data, cfg.ndim, train["data"].channels)}
-        small = f"valid_data's grid {valid['data'].grid} is smaller than one block; lower factor"
-        require(min(valid["data"].grid) >= cfg.factor, small)
-
-    if saved:
-        before = {key: saved["config"][key] for key in MODEL_KEYS} | saved["shapes"]
-        now = {key: getattr(cfg, key) for key in MODEL_KEYS} | shapes(train)
-        for key in before | now:
-            changed = f"{key} is {now.get(key)}, but was {before.get(key)} in {cfg.run_dir}"
-            require(now.get(key) == before.get(key), f"{changed}; restore it or use a new run_dir")
-
-    norms, transforms = {}, {"data": cfg.transform}
-    for role, fields in train.items():
-        if saved:
-            norms[role] = Normalization.from_state_dict(saved["normalization"][role])
-        else:
-            norms[role] = Normalization.fit(fields, transforms[role], cfg.log_epsilon)
-        norms[role].report(fields)
-        empty = np.flatnonzero(norms[role].missing == 1).tolist()
-        require(not empty, f"{fields.name}: channels {empty} are all NaN; leave them out")
-    for role, fields in valid.items():
-        Normalization.fit(fields, transforms[role], cfg.log_epsilon).report(fields)
-    return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
-
-
-def shapes(fields: dict[str, Fields]) -> dict[str, tuple[int, ...]]:
-    return {f"the shape of {each.name}": each.shape for each in fields.values()}
-
-
-def prefetch(cfg: Settings, job: Job, examples: Examples, start: int) -> Iterator[list[Batch]]:
-    """This rank's micro-batches for each step from `start`, read ahead in threads."""
-    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-
-    def read(step: int) -> list[Batch]:
-        if job.device.type == "cuda":
-            torch.cuda.set_device(job.device)  # or pinning would open a context on the first GPU
-        return [examples.batch(step, piece, pin=job.device.type == "cuda") for piece in pieces]
-
-    with ThreadPoolExecutor(cfg.workers) as pool:
-        ahead: collections.deque[Future[list[Batch]]] = collections.deque()
-        for step in itertools.count(start):
-            ahead.append(pool.submit(read, step))
-            if len(ahead) > cfg.workers:
-                yield ahead.popleft().result()
-
-
-def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP regroups the gradients after its first step, which changes the order of a ring's sums.
-
-    With this hook it does not, so a resumed run keeps even its last bits.
-    """
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
-    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
-    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
-
-
-def learning_rate(cfg: Settings, step: int) -> float:
-    """Linear warm-up times linear decay, for the steps from 0."""
-    return cfg.lr * min(1, (step + 1) / (cfg.warmup + 1)) * (1 - step / cfg.steps)
-
-
-def validate(cfg: Settings, job: Job, model: nn.Module, examples: Examples, sigma: float) -> float:
-    """The fair CRPS, in normalized units, of two members drawn from each field's block means.
-
-    The consistency loss would be no guide: a constant f makes it vanish, and the grid rescales it.
-    """
-    total = torch.zeros((), dtype=torch.float64, device=job.device)
-    data, norm = examples.fields["data"], examples.norms["data"]
-    whole_blocks = [np.arange(side - side % cfg.factor) for side in data.grid]
-    for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
-        truth = np.stack([data.read(row, whole_blocks) for row in piece])
-        known = ~np.isnan(truth)
-        downscaler = Downscaler(cfg, norm, block_means(cfg, np.nan_to_num(truth), known), known)
-        seeds = [[noise_seed(cfg, VALID, 2 * row + member) for row in piece] for member in (0, 1)]
-        a, b = (norm.encode(downscaler.sample(job, model, sigma, each)) for each in seeds)
-        truth = norm.encode(truth)
-        crps = (abs(a - truth) + abs(b - truth) - abs(a - b)).reshape(len(piece), -1) / 2
-        total += divide(np.nansum(crps, axis=1), (~np.isnan(crps)).sum(axis=1)).sum()
-    dist.all_reduce(total)
-    return total.item() / len(examples)
-
-
-@dataclasses.dataclass
-class Progress:
-    """The loop's own state, saved so that a resumed run logs what an unbroken one does."""
-
-    step: int = 0
-    best: float = math.inf  # the lowest valid_loss
-    bad_steps: int = 0  # skipped in a row
-    losses: list[float] = dataclasses.field(default_factory=list)  # since the last log line
-
-
-def train(cfg: Settings, job: Job) -> None:
-    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
-    require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
-    latest = Path(cfg.run_dir, "checkpoint.pt")
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
-    examples, held_out = load_data(cfg, saved)
-    progress = Progress(**{key: saved[key] for key in vars(Progress()) if saved})
-    if progress.step >= cfg.steps:
-        say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to train on")
-        return
-
-    torch.manual_seed(cfg.seed)
-    model = ConsistencyModel(cfg, examples.norms).to(job.device)
-    if not saved:
-        model.fit_components(examples)
-    data, encode = examples.fields["data"], examples.norms["data"].encode
-    fine = (encode(data.read(row)) for row in spread_out(len(data)))
-    spectrum = saved["spectrum"].numpy() if saved else power_spectrum(fine, cfg.wraps)
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if job.device.type == "cpu" and job.ranks > 2:
-        ddp.register_comm_hook(None, average_in_rank_order)
-    compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward = torch.compile(ddp) if compiled else ddp
-    optimizer = torch.optim.AdamW(
-        model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
-    )
-    scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
-    ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    teacher = copy.deepcopy(model).requires_grad_(False)
-    teach = torch.compile(teacher) if compiled else teacher
-    names = [name for name, _ in model.named_parameters()]
-    if saved:
-        model.load_state_dict(saved["model"])
-        teacher.load_state_dict(saved["teacher"])
-        # Only the moments are restored, so the optimizer's settings stay the user's to change.
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-        scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-        ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-        ema.num_updates = saved["ema_updates"]
-    del saved
-
-    config = {"script": SCRIPT} | dataclasses.asdict(cfg)
-    folder = common.RunFolder(config, progress.step) if job.rank == 0 else None
-
-    def save(name: str) -> None:
-        if folder:
-            state = {
-                "config": config,
-                "shapes": shapes(examples.fields),
-                "normalization": {role: n.state_dict() for role, n in examples.norms.items()},
-                "spectrum": torch.from_numpy(spectrum),
-                "model": model.state_dict(),
-                "teacher": teacher.state_dict(),
-                "ema": dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-            }
-            folder.save(name, dataclasses.asdict(progress) | state)
-
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda number, _: signals.append(number))
-
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
-    say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = common.progress_bar("training", cfg.steps, progress.step)
-    clock, clock_step = time.monotonic(), progress.step
-
-    for batches in prefetch(cfg, job, examples, progress.step):
-        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, progress.step)
-        loss = torch.zeros((), device=job.device)
-        for batch in batches:
-            sharing = batch is batches[-1] and job.ranks > 1
-            with contextlib.nullcontext() if sharing else ddp.no_sync():
-                with job.autocast():
-                    losses = consistency_loss(forward, teach, batch, job.device)
-                part = losses.sum() / cfg.batch_size
-                scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
-            loss += part.detach()
-        scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-
-        # The step's one wait on the device: every rank learns the same three things.
-        stopping = torch.full_like(loss, bool(signals) or time.monotonic() > deadline)
-        shared = torch.stack([loss, norm, stopping])
-        if job.ranks > 1:
-            dist.all_reduce(shared)
-        batch_loss, norms, stop = shared.tolist()
-
-        step = progress.step = progress.step + 1
-        if math.isfinite(batch_loss + norms):
-            scaler.step(optimizer)
-            ema.update()
-            follow = torch.optim.swa_utils.get_ema_multi_avg_fn(teacher_decay(cfg, step - 1))
-            follow(list(teacher.parameters()), list(model.parameters()), None)
-            progress.losses.append(batch_loss)
-            progress.bad_steps = 0
-        else:
-            progress.bad_steps += 1
-            say(f"step {step}: skipped, as the gradient is not finite")
-            if progress.bad_steps >= MAX_BAD_STEPS:
-                break
-        scaler.update()
-        optimizer.zero_grad()
-        bar.update()
-
-        last, line = step == cfg.steps, {}
-        if step % cfg.log_every == 0 or last:
-            rate = (step - clock_step) * cfg.batch_size / (time.monotonic() - clock)
-            line = {"loss": statistics.fmean(progress.losses)} if progress.losses else {}
-            line |= {"lr": lr, "samples_per_second": rate}
-            progress.losses, clock, clock_step = [], time.monotonic(), step
-        if held_out and (step % cfg.valid_every == 0 or last):
-            with ema.average_parameters():
-                sigma = level_for(cfg, spectrum, 0.5 / cfg.factor)
-                line["valid_loss"] = validate(cfg, job, model, held_out, sigma)
-        if folder and line:
-            folder.log(step, line)
-            bar.write(f"step {step}  " + "  ".join(f"{k} {v:.4g}" for k, v in line.items()))
-            sys.stdout.flush()
-        if line.get("valid_loss", math.inf) < progress.best:
-            progress.best = line["valid_loss"]
-            save("best.pt")
-        if cfg.snapshot_every and step % cfg.snapshot_every == 0:
-            save(f"snapshot_{step:07d}.pt")
-        # While steps fail, the weights may be the cause: keep the checkpoint from before.
-        if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
-            save("checkpoint.pt")
-        if folder and stop and not last:
-            folder.mark_stopped(signals)
-        if last or stop:
-            break
-
-    bar.close()
-    if folder:
-        folder.close()
-    dist.barrier()  # torchrun ends all ranks when one fails, so none leaves before the save
-    failed = f"{MAX_BAD_STEPS} non-finite gradients in a row, up to step {progress.step}"
-    advice = "the last checkpoint is intact: lower lr, or try precision=fp32"
-    require(progress.bad_steps < MAX_BAD_STEPS, f"{failed}; {advice}")
-    if progress.step == cfg.steps:
-        say(f"finished at step {progress.step}: {latest}")
-    else:
-        say(f"stopped at step {progress.step}; the same command resumes")
-
-
-# Prediction
 
 
 def row_areas(cfg: Settings, rows: int) -> Array:
@@ -908,27 +641,17 @@ def choose_level(cfg: Settings, spectrum: Array, smooth: Iterable[Array]) -> flo
     return sigma
 
 
-def predict(cfg: Settings, job: Job) -> None:
-    path = Path(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"))
-    saved = common.load_checkpoint(path, SCRIPT)
-    cfg = dataclasses.replace(cfg, **{key: saved["config"][key] for key in MODEL_KEYS})
-    norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
-    model = ConsistencyModel(cfg, norms).to(job.device).requires_grad_(False)
-    model.load_state_dict(saved["ema"])
-    norm = norms["data"]
-
-    fields, count, (channels, *grid) = None, cfg.length, norm.never_seen.shape
-    if cfg.input is not None:
-        fields = Fields("input", cfg.input, cfg.ndim, channels)
-        Normalization.fit(fields, cfg.transform, cfg.log_epsilon).report(fields)
-        count, grid = len(fields), [side * cfg.factor for side in fields.grid]
-        require(min(grid) > 1, f"the output would have the grid {tuple(grid)}; raise factor")
-    absent = norm.never_seen
-    if absent.shape != (channels, *grid):
-        other = f"input and factor give a grid of {tuple(grid)}, not the trained {absent.shape[1:]}"
-        if absent.any():
-            say(f"{other}: the training data's mask is not applied")
-        absent = np.zeros((channels, *grid), bool)
+def downscale(model: ConsistencyModel, call: common.Prediction) -> None:
+    """Members for each coarse field of the input, or with none, unconditional samples."""
+    cfg = call.cfg
+    norm = model.norms["data"]
+    if cfg.tile:
+        model.unet.check_tiles(cfg)
+    fields = None if cfg.input is None else call.open_input(norm)
+    count = len(fields) if fields else cfg.length
+    grid = tuple(side * cfg.factor for side in fields.grid) if fields else norm.never_seen.shape[1:]
+    require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
+    absent = norm.absent(grid)
     area = ~absent * (row_areas(cfg, grid[-2]) if fields else 1)
 
     def downscaler(rows: Iterable[int]) -> Downscaler:
@@ -936,42 +659,55 @@ def predict(cfg: Settings, job: Job) -> None:
         return Downscaler(cfg, norm, np.stack([fields.read(row) for row in rows]), area)
 
     smooth = (downscaler([row]).start[0] for row in spread_out(count))
-    sigma = choose_level(cfg, saved["spectrum"].numpy(), smooth) if fields else cfg.sigma_max
+    sigma = choose_level(cfg, model.spectrum, smooth) if fields else cfg.sigma_max
 
-    members = cfg.members or 1
-    shape = (*([members] if cfg.members else []), count, channels, *grid)
-    output = common.Output(Path(cfg.output or Path(cfg.run_dir, "prediction.npy")), shape, fields)
-    if job.rank == 0:
-        output.create()
-    dist.barrier()
-
-    pieces = job.share(count, cfg.micro_batch or cfg.batch_size)
+    call.begin((count, *absent.shape))
+    pieces = call.job.share(count, cfg.micro_batch or cfg.batch_size)
     for piece in common.progress_bar("sampling", pieces):
         given = downscaler(piece) if fields else None
-        for member in range(members):
+        for member in range(cfg.members or 1):
             indices = [member * count + row for row in piece]
             seeds = [noise_seed(cfg, PREDICT, index) for index in indices]
             if given:
-                x = given.sample(job, model, sigma, seeds)
+                x = given.sample(call.job, model, sigma, seeds)
             else:
-                blank = np.zeros((len(piece), channels, *grid), np.float32)
-                x = norm.decode(one_pass(cfg, job, model, blank, sigma, seeds))
+                blank = np.zeros((len(piece), *absent.shape), np.float32)
+                x = norm.decode(one_pass(cfg, call.job, model, blank, sigma, seeds))
                 x[:, absent] = np.nan
             finite = np.isfinite(x) == (given.known if given else ~absent)
             require(finite.all(), "sampling diverged; try precision=fp32 or an earlier checkpoint")
-            for index, block in zip(indices, x, strict=True):
-                output.write(index, block)
+            for index, field in zip(indices, x, strict=True):
+                call.write(index, field)
 
-    dist.barrier()
-    if job.rank == 0:
-        output.finish()
+
+def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
+    """The averaged model of a run folder or a checkpoint, for `generate`."""
+    cfg, saved = common.open_checkpoint(path, Settings)
+    with torch.random.fork_rng(devices=[]):
+        model = ConsistencyModel(cfg, common.norms_in(saved))
+    common.load_weights(model, saved["ema"])
+    model.spectrum = saved["spectrum"].numpy()
+    return model.requires_grad_(False).eval().to(device)
+
+
+def generate(model: ConsistencyModel, x: Any = None, **keys: Any) -> Any:
+    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
+    return common.generate(downscale, model, MODEL_KEYS, x, keys)
+
+
+def predict(cfg: Settings, job: Job) -> None:
+    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
+    common.predict(downscale, model, MODEL_KEYS, cfg, job)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
         command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
         job = join_job(cfg, training=command == "train")
-        (train if command == "train" else predict)(cfg, job)
+        if command == "train":
+            train(cfg, job, common.command_line_keys())
+        else:
+            predict(cfg, job)
         dist.destroy_process_group()
 
 

@@ -17,13 +17,7 @@ import datetime
 import functools
 import itertools
 import math
-import os
-import signal
-import statistics
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -36,8 +30,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
-from common import Source, Transform, require, say
+from common import Array, Count, Decay, Fields, Job, Natural, NonNegative, Normalization, Positive
+from common import PREDICT, Source, Transform, WrapAround, average_in_rank_order, noise_seed
+from common import Loader, normal_noise, require, say
+
+# Names that programs import from here.
+from common import MAX_BAD_STEPS, ORDER, TRAIN, VALID, Progress, prefetch, shapes  # noqa: F401
+from common import normal_noise as white_noise  # noqa: F401
 
 
 @dataclasses.dataclass
@@ -54,7 +53,8 @@ class Settings:
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; for scalar fields only
+    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    vectors: tuple[tuple[str | Natural, ...], ...] = ()  # bands in the axes' order: [["v","u"]]
     transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one for each band
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
@@ -110,6 +110,7 @@ class Settings:
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # draws of the latent; null takes its mean, with no member axis
     tile: Count | None = 256  # side of the tiles; null is whole scenes
+    script: str = "train_gan.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
         self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
@@ -123,65 +124,27 @@ class Settings:
         return self.periodic
 
 
-SCRIPT = "train_gan.py"  # a renamed copy still opens this script's experiments and runs
+SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS = ("ndim", "periodic", "transform", "log_epsilon", "widths", "latent", "adv_widths")
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
+MODEL_KEYS += ("widths", "latent", "adv_widths")
 FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
-ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 Bands = dict[str, list[str]]  # of each sensor
-
-
-def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
-    example = '{"a": {"train_data": "a.npy", "bands": ["red", "nir"]}, "b": {...}}'
-    require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
-    sensors = {}
-    for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
-        whole = isinstance(values, dict) and values.get("train_data") and values.get("bands")
-        require(whole, f"sensor '{name}' needs train_data and bands, as in {example}")
-        sensors[name] = common.build(Sensor, values, f"key of sensor '{name}':")
-    bands = {name: list(map(str, sensor.bands)) for name, sensor in sensors.items()}
-    for name, own in bands.items():
-        for band in own:
-            require(own.count(band) == 1, f"sensor '{name}' names '{band}' twice; rename one")
-        shared = any(set(own) & set(bands[other]) for other in bands if other != name)
-        require(shared, f"sensor '{name}' shares no band with another; give like bands one name")
-    return sensors, bands
 
 
 # The networks. Each cell is normalized by itself, so it depends only on its neighbourhood: a model
 # runs on scenes of any size, tile by tile. Tensors are (B, *grid, C), with the channels last.
 
 
-class WrapAround(torch.autograd.Function):
-    """One cell of circular padding on some axes. F.pad's own copies the field many times over."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        ctx.axes = [axis for axis, wrap in enumerate(wraps, start=2) if wrap]
-        x = F.pad(x, [int(wrap) for wrap in reversed(wraps) for _ in range(2)])
-        for axis in ctx.axes:
-            x.select(axis, 0).copy_(x.select(axis, -2))
-            x.select(axis, -1).copy_(x.select(axis, 1))
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = grad.clone()
-        for axis in ctx.axes:
-            grad.select(axis, -2).add_(grad.select(axis, 0))
-            grad.select(axis, 1).add_(grad.select(axis, -1))
-            grad = grad.narrow(axis, 1, grad.shape[axis] - 2)
-        return grad, None
-
-
 def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
     """A convolution that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
-    unsafe, x = x.is_cpu and min(x.shape[1:-1]) <= 2, x.movedim(-1, 1)
-    x = WrapAround.apply(x, wraps) if any(wraps) else x
-    conv, padding = F.conv2d if len(wraps) == 2 else F.conv3d, [int(not wrap) for wrap in wraps]
+    unsafe = x.is_cpu and min(x.shape[1:-1]) <= 2
+    x = x.movedim(-1, 1)
+    x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
+    conv = F.conv2d if len(wraps) == 2 else F.conv3d
+    padding = [int(not wrap) for wrap in wraps]
     with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
         x = conv(x.float() if unsafe else x, layer.weight, layer.bias, layer.stride, padding)
     return x.movedim(1, -1)
@@ -193,7 +156,8 @@ class Block(nn.Module):
     def __init__(self, cfg: Settings, stream: int, width: int) -> None:
         super().__init__()
         self.gather = (nn.Conv2d if cfg.ndim == 2 else nn.Conv3d)(stream, width, 3)
-        self.gate, self.value = nn.Linear(width, width), nn.Linear(width, width)
+        self.gate = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
         self.project = nn.Linear(width, stream)
         with torch.no_grad():  # a cell's own bands tell the most, so start from those
             self.gather.weight.mul_(0.3).add_(nn.init.dirac_(self.gather.weight.clone()))
@@ -209,7 +173,8 @@ class Coder(nn.Module):
     def __init__(self, cfg: Settings, inputs: int, outputs: int) -> None:
         super().__init__()
         stream = cfg.widths[0]
-        self.stem, self.head = nn.Linear(inputs, stream), nn.Linear(stream, outputs)
+        self.stem = nn.Linear(inputs, stream)
+        self.head = nn.Linear(stream, outputs)
         self.blocks = nn.ModuleList(Block(cfg, stream, width) for width in cfg.widths)
 
     def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
@@ -229,7 +194,8 @@ class Affine(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.matrix, self.shift = frozen(torch.zeros(inputs, outputs)), frozen(torch.zeros(outputs))
+        self.matrix = frozen(torch.zeros(inputs, outputs))
+        self.shift = frozen(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -248,7 +214,8 @@ class Skip(Affine):
 
     def fit(self, mean: Tensor, covariance: Tensor) -> None:
         """From the moments of the target's own scenes."""
-        known, identity = self.places, torch.eye(len(mean), dtype=mean.dtype)
+        known = self.places
+        identity = torch.eye(len(mean), dtype=mean.dtype)
         ridged = covariance + 1e-6 * identity
         slopes = torch.linalg.solve(ridged[known][:, known], covariance[known])
         slopes[:, known] = identity[known][:, known]
@@ -281,11 +248,14 @@ def distance(a: Tensor, b: Tensor, unit: Tensor | float) -> Tensor:
 class Translator(nn.Module):
     """The generator: all the encoders and decoders. Sensors go by their place in `bands`."""
 
-    def __init__(self, cfg: Settings, bands: Bands) -> None:
+    def __init__(self, cfg: Settings, bands: Bands, norms: dict[str, Normalization] | None = None):
         super().__init__()
-        counts, latent = [len(each) for each in bands.values()], cfg.latent
-        self.encoders = nn.ModuleList(Coder(cfg, count, 2 * latent) for count in counts)
-        self.decoders = nn.ModuleList(Coder(cfg, latent + 2 * count, count) for count in counts)
+        self.cfg = cfg
+        self.bands = bands
+        self.norms = norms or {}  # of each sensor, for `generate`
+        counts = [len(each) for each in bands.values()]
+        self.encoders = nn.ModuleList(Coder(cfg, n, 2 * cfg.latent) for n in counts)
+        self.decoders = nn.ModuleList(Coder(cfg, cfg.latent + 2 * n, n) for n in counts)
         self.whiteners: Any = nn.ModuleList(Affine(count, count) for count in counts)
         # Nothing skips from a sensor to itself, so the latent has to hold the whole scene.
         self.skips: Any = nn.ModuleList(
@@ -343,15 +313,18 @@ class Translator(nn.Module):
         terms: dict[str, list[Tensor]] = collections.defaultdict(list)
         fakes = []
         for s, scenes in enumerate(batch):
-            x, known = scenes.x, scenes.known
+            x = scenes.x
+            known = scenes.known
             z, mean, log_std = self.encode(s, x, scenes)
             divergence = (mean**2 + (2 * log_std).exp() - 1) / 2 - log_std
             terms["kl"].append(average(divergence, known))
             rebuilt = self.decode(s, s, x, z, scenes)
             terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
             for t in (other for other in range(len(batch)) if other != s):
-                there, back = self.skips[s][t], self.skips[t][s]
-                fake, guess = self.decode(s, t, x, z, scenes), there(x)
+                there = self.skips[s][t]
+                back = self.skips[t][s]
+                fake = self.decode(s, t, x, z, scenes)
+                guess = there(x)
                 fakes.append(self.whiteners[t](fake) * known)
                 terms["shared"].append(average(distance(fake, guess, FLOOR), known * there.shared))
 
@@ -398,7 +371,7 @@ class Discriminators(nn.Module):
         return torch.stack(losses)
 
 
-# Batches and the loss
+# The loss
 
 
 class Batch(NamedTuple):
@@ -407,23 +380,96 @@ class Batch(NamedTuple):
     wraps: list[tuple[bool, ...]]
 
 
-def noise_seed(cfg: Settings, stream: int, index: int) -> int:
-    return int(np.random.default_rng([cfg.seed, stream, index]).integers(2**63))
-
-
-def white_noise(seed: int, channels: int, cells: Sequence[Array]) -> Tensor:
-    """(*sides, channels), standard normal: a hash (SplitMix64) of the cell, so that tiles agree."""
-    z = np.array([seed], np.uint64)
-    for along in (*cells, np.arange(channels)):
-        z = z[..., None] + along.astype(np.uint64) * 0x9E3779B97F4A7C15
-        z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-        z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return torch.special.ndtri(torch.from_numpy((z[0] >> 41).astype(np.float32) + 0.5) / 2**23)
-
-
 def to_scenes(x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Scenes:
     known = ~x.isnan().any(-1, keepdim=True)
     return Scenes(x.where(known, 0), known.float(), noise, wraps)
+
+
+# The model and the way to call it (in training, through DDP); and the same for the discriminators.
+Networks = tuple[Translator, Callable[..., Any], Discriminators, Callable[..., Tensor]]
+Players = collections.namedtuple("Players", "model generate critic judge")  # released
+
+
+def translation_losses(
+    cfg: Settings, players: Networks, batch: Batch, device: torch.device
+) -> dict[str, Tensor]:
+    """Each term for each sample. The gradient of their sum trains each network on its own terms.
+
+    `loss` is the generator's weighted sum. Its step does not change what the discriminators have
+    to learn from these translations, so one backward pass serves both steps.
+    """
+    model, forward, discriminator, discriminate = players
+    streams = common.generators(batch.seeds, device)
+    seen = []
+    for x, wraps in zip(batch.x, batch.wraps, strict=True):
+        shape = (*x.shape[1:-1], cfg.latent)
+        noise = torch.stack([torch.randn(shape, generator=g, device=device) for g in streams])
+        seen.append(to_scenes(x.to(device, non_blocking=True), noise, wraps))
+    terms, translations = forward(seen)
+
+    pairs = itertools.permutations(range(len(seen)), 2)
+    fakes = [(t, fake, seen[s]) for (s, t), fake in zip(pairs, translations, strict=True)]
+    fixed = {name: weight.detach() for name, weight in discriminator.named_parameters()}
+    as_real = [(t, fake, scenes, 1) for t, fake, scenes in fakes]
+    terms["adv"] = torch.func.functional_call(discriminator, fixed, (as_real,)).mean(0)
+    real = [(t, model.whiteners[t](each.x) * each.known, each, 1) for t, each in enumerate(seen)]
+    errors = discriminate(real + [(t, fake.detach(), scenes, 0) for t, fake, scenes in fakes])
+    loss = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
+    terms["adv_generator"] = terms.pop("adv")
+    return {
+        "loss": loss,
+        **{name: term.detach() for name, term in terms.items()},
+        "adv_real": errors[: len(real)].mean(0),
+        "adv_fake": errors[len(real) :].mean(0),
+    }
+
+
+# Training
+
+
+def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
+    example = '{"a": {"train_data": "a.npy", "bands": ["red", "nir"]}, "b": {...}}'
+    require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
+    sensors = {}
+    for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
+        whole = isinstance(values, dict) and values.get("train_data") and values.get("bands")
+        require(whole, f"sensor '{name}' needs train_data and bands, as in {example}")
+        sensors[name] = common.build(Sensor, values, f"key of sensor '{name}':")
+    bands = {name: list(map(str, sensor.bands)) for name, sensor in sensors.items()}
+    for name, own in bands.items():
+        for band in own:
+            require(own.count(band) == 1, f"sensor '{name}' names '{band}' twice; rename one")
+        shared = any(set(own) & set(bands[other]) for other in bands if other != name)
+        require(shared, f"sensor '{name}' shares no band with another; give like bands one name")
+    return sensors, bands
+
+
+def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[str, Fields]:
+    fields = {}
+    for name, sensor in sensors.items():
+        source = getattr(sensor, key)
+        require(source, f"sensor '{name}' has no {key}; give it for all or for none")
+        title = f"{key} of {name}"
+        fields[name] = Fields(title, source, cfg.ndim, len(sensor.bands), "its bands name")
+    return fields
+
+
+def all_bands(bands: Bands) -> list[str]:
+    """In order of first mention, which is that of a list of transforms."""
+    return list(dict.fromkeys(itertools.chain(*bands.values())))
+
+
+def vectors_of(cfg: Settings, bands: Bands, name: str) -> common.Vectors:
+    """A sensor's vectors, as channels. A number that names no band is a place in `all_bands`."""
+    order = all_bands(bands)
+    lookup = {str(place): band for place, band in enumerate(order)} | {band: band for band in order}
+    vectors = [[lookup.get(str(band)) for band in vector] for vector in cfg.vectors]
+    used = list(itertools.chain(*vectors))
+    fits = all(len(vector) == cfg.ndim for vector in vectors) and len({*used} - {None}) == len(used)
+    require(fits, f"vectors must list {cfg.ndim} of {order} for each vector, and none twice")
+    own = [tuple(bands[name].index(b) for b in vector if b in bands[name]) for vector in vectors]
+    require({*map(len, own)} <= {0, cfg.ndim}, f"vectors: sensor '{name}' has only a part of one")
+    return tuple(vector for vector in own if vector)
 
 
 def fit_normalization(
@@ -431,250 +477,93 @@ def fit_normalization(
 ) -> dict[str, Normalization]:
     """Each band gets one mean and deviation, pooled over the sensors that have it."""
     norms = {name: survey(cfg, bands, name, each) for name, each in fields.items()}
-    for band in dict.fromkeys(itertools.chain(*bands.values())):
+    for band in all_bands(bands):
         places = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
         means, stds = np.array([(n.mean.flat[at], n.std.flat[at]) for n, at in places]).T
         for norm, at in places:
-            norm.mean[at], norm.std[at] = means.mean(), np.sqrt(np.mean(stds**2) + means.var())
+            norm.mean[at] = means.mean()
+            norm.std[at] = np.sqrt(np.mean(stds**2) + means.var())
+    for name, norm in norms.items():
+        norm.tie(vectors_of(cfg, bands, name))
     return norms
 
 
 def survey(cfg: Settings, bands: Bands, name: str, fields: Fields) -> Normalization:
-    """A sensor's own statistics. A list of transforms has the bands in order of first mention."""
-    order = list(dict.fromkeys(itertools.chain(*bands.values())))
-    transform, epsilon = (
-        common.one_each(getattr(cfg, key), len(order), key, f"one for each of {order}")
-        for key in ("transform", "log_epsilon")
-    )
+    """A sensor's own statistics."""
+    order = all_bands(bands)
+    each = f"one for each of {order}"
+    transforms = common.one_each(cfg.transform, len(order), "transform", each)
+    epsilons = common.one_each(cfg.log_epsilon, len(order), "log_epsilon", each)
     own = [order.index(band) for band in bands[name]]
-    transform, epsilon = (tuple(each[at] for at in own) for each in (transform, epsilon))
-    return Normalization.fit(fields, transform, epsilon)
+    return Normalization.fit(fields, [transforms[at] for at in own], [epsilons[at] for at in own])
 
 
 class Examples:
-    """The training or validation set: normalized scenes of each sensor, in no relation."""
+    """The training or validation set. Scenes are in no relation, so each sensor has a loader."""
 
     def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        self.cfg, self.fields, self.norms = cfg, fields, norms
-        self.order = functools.lru_cache(maxsize=2 * len(fields))(self._order)
+        self.cfg = cfg
+        self.fields = fields
+        self.norms = norms
+        self.loaders = {}
+        for place, (name, own) in enumerate(fields.items()):
+            vectors = {name: vectors_of(cfg, read_sensors(cfg)[1], name) if cfg.vectors else ()}
+            self.loaders[name] = Loader(cfg, {name: own}, norms, stream=[place], vectors=vectors)
 
     def __len__(self) -> int:
         return max(map(len, self.fields.values()))
 
-    def _order(self, name: str, epoch: int) -> Array:
-        rng = np.random.default_rng([self.cfg.seed, ORDER, list(self.fields).index(name), epoch])
-        return rng.permutation(len(self.fields[name]))
-
-    def moments(self, name: str) -> tuple[Tensor, Tensor]:
-        """The mean and covariance of a sensor's bands, over the whole cells of many samples."""
-        fields, total = self.fields[name], np.zeros(())
-        for row in np.linspace(0, len(fields) - 1, min(len(fields), 512), dtype=int):
-            for slab in fields.slabs():
-                x = self.norms[name].encode(fields.read(row, slab)).reshape(fields.channels, -1)
-                x = np.vstack([np.ones(x.shape[1]), x])[:, ~np.isnan(x).any(0)]
-                total = total + x @ x.T
-        require(total[0, 0], f"{fields.name} has no cell with all its bands; drop the patchy one")
-        mean, products = torch.from_numpy(total[1:] / total[0, 0]).split([1, fields.channels], 1)
-        return mean[:, 0], products - mean * mean.T
+    def order(self, name: str, epoch: int) -> Array:
+        return self.loaders[name].order(epoch)
 
     def wraps(self, name: str) -> tuple[bool, ...]:
-        """A crop of a periodic axis is not periodic."""
-        axes = zip(self.fields[name].grid, self.cfg.wraps, strict=True)
-        return tuple(wrap and side <= (self.cfg.crop or side) for side, wrap in axes)
+        return self.loaders[name].wraps
+
+    def moments(self, name: str) -> tuple[Tensor, Tensor]:
+        return self.norms[name].moments(self.fields[name])
 
     def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Array:
-        """(*grid, bands), under a random crop and symmetry."""
-        cfg, fields = self.cfg, self.fields[name]
-        sizes = [min(side, cfg.crop or side) for side in fields.grid]
-        cells, axes = [], np.arange(cfg.ndim)
-        for side, size, wrap in zip(fields.grid, sizes, cfg.wraps, strict=True):
-            corner = rng.integers(side if wrap and (augment or size < side) else side - size + 1)
-            along = (corner + np.arange(size)) % side
-            cells.append(along[::-1] if augment and rng.random() < 0.5 else along)
-        if augment:
-            kinds = list(zip(sizes, self.wraps(name), cfg.wraps, strict=True))
-            for kind in sorted(set(kinds)):
-                alike = [axis for axis in range(cfg.ndim) if kinds[axis] == kind]
-                axes[alike] = rng.permutation(alike)
-        x = self.norms[name].encode(fields.read(index % len(fields), cells))
-        # In validation, a sensor with fewer samples has run out: none may count twice.
-        return x.transpose(*axes + 1, 0) * (1 if index < len(fields) else np.nan)
+        """(*grid, bands). In validation a sensor with fewer samples runs out, and gives NaN."""
+        loader = self.loaders[name]
+        (x,) = loader.sample(index % len(loader), rng, augment)
+        return np.moveaxis(x, 0, -1) * (1 if index < len(loader) else np.nan)
 
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        cfg, examples, seeds = self.cfg, [], []
+        augment = self.cfg.augment and step is not None
+        scenes: dict[str, list[Array]] = {name: [] for name in self.loaders}
+        seeds = []
         for position in positions:
-            stream = [VALID, position] if step is None else [TRAIN, step, position]
-            rng, scenes = np.random.default_rng([cfg.seed, *stream]), []
-            for name, fields in self.fields.items():
-                epoch, place = divmod((step or 0) * cfg.batch_size + position, len(fields))
-                index = position if step is None else self.order(name, epoch)[place]
-                scenes.append(self.read(name, index, rng, cfg.augment and step is not None))
-            examples.append(scenes)
+            rng = common.sample_rng(self.cfg, step, position)
+            for name, loader in self.loaders.items():
+                scenes[name].append(self.read(name, loader.pick(step, position), rng, augment))
             seeds.append(int(rng.integers(2**63)))
-        arrays = (np.array(each, order="C") for each in zip(*examples, strict=True))
-        x = [t.pin_memory() if pin else t for t in map(torch.from_numpy, arrays)]
-        return Batch(x, seeds, [self.wraps(name) for name in self.fields])
-
-
-class Players(NamedTuple):
-    """The networks, and the ways to call them: in training, through DDP."""
-
-    model: Translator
-    generate: Callable[..., Any]
-    critic: Discriminators
-    judge: Callable[..., Tensor]
-
-
-def translation_losses(
-    cfg: Settings, players: Players, batch: Batch, device: torch.device
-) -> dict[str, Tensor]:
-    """Each term for each sample. The gradient of their sum trains each network on its own terms.
-
-    `loss` is the generator's weighted sum. Its step does not change what the discriminators have
-    to learn from these translations, so one backward pass serves both steps.
-    """
-    model, generate, critic, judge = players
-    streams, seen = [torch.Generator(device).manual_seed(seed) for seed in batch.seeds], []
-    for x, wraps in zip(batch.x, batch.wraps, strict=True):
-        shape = (*x.shape[1:-1], cfg.latent)
-        noise = torch.stack([torch.randn(shape, generator=g, device=device) for g in streams])
-        seen.append(to_scenes(x.to(device, non_blocking=True), noise, wraps))
-    terms, fakes = generate(seen)
-
-    pairs = itertools.permutations(range(len(seen)), 2)
-    forged = [(t, fake, seen[s]) for (s, t), fake in zip(pairs, fakes, strict=True)]
-    fixed = {name: weight.detach() for name, weight in critic.named_parameters()}
-    fooled = torch.func.functional_call(critic, fixed, ([(*each, 1) for each in forged],))
-    terms["adv"] = fooled.mean(0)
-    real = [(t, model.whiteners[t](each.x) * each.known, each, 1) for t, each in enumerate(seen)]
-    judged = judge(real + [(t, fake.detach(), scenes, 0) for t, fake, scenes in forged])
-    loss = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
-    terms["adv_generator"] = terms.pop("adv")
-    return {
-        "loss": loss,
-        **{name: term.detach() for name, term in terms.items()},
-        "adv_real": judged[: len(real)].mean(0),
-        "adv_fake": judged[len(real) :].mean(0),
-    }
-
-
-# Training
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """This process's place in the launch."""
-
-    rank: int
-    ranks: int
-    device: torch.device
-    dtype: torch.dtype
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
-
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
-        mine = range(self.rank, count, self.ranks)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
-
-
-def join_job(cfg: Settings, training: bool) -> Job:
-    """Choose the device and the precision, and join torchrun's process group or make one of one."""
-    # Denormal gradients can slow a CPU tenfold. This is first, as only new threads inherit it.
-    torch.set_flush_denormal(True)
-    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if cfg.device == "cuda" or (cfg.device == "auto" and gpus):
-        few = f"device: this node has {gpus} GPUs for {local_ranks} ranks"
-        require(gpus >= local_ranks, f"{few}; lower --nproc_per_node or set device=cpu")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        device, native_bf16 = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-    dtype = dtypes.get(cfg.precision, torch.bfloat16 if native_bf16 else torch.float32)
-
-    backend = "nccl" if training and device.type == "cuda" else "gloo"
-    # In `predict`, a rank with little to do waits for as long as the others sample.
-    timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-    if dist.is_torchelastic_launched():
-        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
-        # The store outlives a restart, with dead ranks' addresses: each start gets its own keys.
-        store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // ranks}", store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return Job(dist.get_rank(), dist.get_world_size(), device, dtype)
-
-
-def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[str, Fields]:
-    fields = {}
-    for name, sensor in sensors.items():
-        require(getattr(sensor, key), f"sensor '{name}' has no {key}; give it for all or for none")
-        count, title = len(sensor.bands), f"{key} of {name}"
-        fields[name] = Fields(title, getattr(sensor, key), cfg.ndim, count, "its bands name")
-    return fields
+        x = common.to_tensors(list(scenes.values()), pin)
+        return Batch(x, seeds, [self.wraps(name) for name in scenes])
 
 
 def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Examples | None]:
-    """Open, check and describe the data. A resumed run keeps its normalization."""
     sensors, bands = read_sensors(cfg)
     train = open_sensors(cfg, sensors, "train_data")
     validated = any(sensor.valid_data for sensor in sensors.values())
     valid = open_sensors(cfg, sensors, "valid_data") if validated else {}
-
     if saved:
-        before = {key: saved["config"][key] for key in MODEL_KEYS} | saved["shapes"]
-        now = {key: getattr(cfg, key) for key in MODEL_KEYS} | shapes(train)
-        before["bands"], now["bands"] = list(saved["bands"].items()), list(bands.items())
-        for key in before | now:
-            changed = f"{key} is {now.get(key)}, but was {before.get(key)} in {cfg.run_dir}"
-            require(now.get(key) == before.get(key), f"{changed}; restore it or use a new run_dir")
-        fitted = saved["normalization"]
-        norms = {name: Normalization.from_state_dict(state) for name, state in fitted.items()}
-    else:
-        norms = fit_normalization(cfg, bands, train)
-    for name, fields in train.items():
-        norms[name].report(fields)
-        empty = np.flatnonzero(norms[name].missing == 1).tolist()
-        require(not empty, f"{fields.name}: channels {empty} are all NaN; leave them out")
-    for name, fields in valid.items():
-        survey(cfg, bands, name, fields).report(fields)
+        common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
+    fitted = None if saved else fit_normalization(cfg, bands, train)
+    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved, fitted)
     return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
-def shapes(fields: dict[str, Fields]) -> dict[str, tuple[int, ...]]:
-    return {f"the shape of {each.name}": each.shape for each in fields.values()}
-
-
-def prefetch(cfg: Settings, job: Job, examples: Examples, start: int) -> Iterator[list[Batch]]:
-    """This rank's micro-batches for each step from `start`, read ahead in threads."""
-    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-
-    def read(step: int) -> list[Batch]:
-        if job.device.type == "cuda":
-            torch.cuda.set_device(job.device)  # or pinning would open a context on the first GPU
-        return [examples.batch(step, piece, pin=job.device.type == "cuda") for piece in pieces]
-
-    with ThreadPoolExecutor(cfg.workers) as pool:
-        ahead: collections.deque[Future[list[Batch]]] = collections.deque()
-        for step in itertools.count(start):
-            ahead.append(pool.submit(read, step))
-            if len(ahead) > cfg.workers:
-                yield ahead.popleft().result()
-
-
-def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP regroups the gradients after its first step, which changes the order of a ring's sums.
-
-    With this hook it does not, so a resumed run keeps even its last bits.
-    """
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
-    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
-    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
+def join_job(cfg: Settings, training: bool) -> Job:
+    """Join torchrun's process group, or make one of one, unless this process is in one already."""
+    device = common.claim_device(cfg)
+    if not dist.is_initialized():
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        # In `predict`, a rank with little to do waits for as long as the others sample.
+        timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
+        store, rank, ranks = common.rendezvous(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
 
 
 def schedule(cfg: Settings, step: int) -> float:
@@ -703,169 +592,69 @@ def validate(cfg: Settings, job: Job, model: Translator, examples: Examples) -> 
     return total.item() / math.perm(len(counts), 2)
 
 
-@dataclasses.dataclass
-class Progress:
-    """The loop's own state, saved so that a resumed run logs what an unbroken one does."""
-
-    step: int = 0
-    best: float = math.inf  # the lowest valid_loss
-    bad_steps: int = 0  # skipped in a row
-    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # since the last line
-
-
-def train(cfg: Settings, job: Job) -> None:
-    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
-    require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
-    latest = Path(cfg.run_dir, "checkpoint.pt")
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
-    bands, examples, held_out = load_data(cfg, saved)
-    progress = Progress(**{key: saved[key] for key in vars(Progress()) if saved})
-    if progress.step >= cfg.steps:
-        say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to train on")
-        return
-
+def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
+    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
+    run = common.Run(cfg, job, given)
+    cfg = run.cfg
+    bands, examples, held_out = load_data(cfg, run.saved)
     torch.manual_seed(cfg.seed)
-    model, critic = Translator(cfg, bands), Discriminators(cfg, bands)
-    if not saved:
+    model = Translator(cfg, bands, examples.norms)
+    discriminator = Discriminators(cfg, bands)
+    check_tiles(model, cfg.tile)
+    if not run.saved:
         model.fit_skips(examples)
-    networks = [model.to(job.device), critic.to(job.device)]
-    ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in networks]
+    modules = [model.to(job.device), discriminator.to(job.device)]
+    ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
     if job.device.type == "cpu" and job.ranks > 2:
         for ddp in ddps:
             ddp.register_comm_hook(None, average_in_rank_order)
     compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward, judge = (torch.compile(ddp) if compiled else ddp for ddp in ddps)
-    players = Players(model, forward, critic, judge)
-    peaks = {model: cfg.lr, critic: cfg.adv_lr or cfg.lr}
-    groups = [{"params": each.parameters(), "peak": peak} for each, peak in peaks.items()]
+    forward, discriminate = (torch.compile(ddp) if compiled else ddp for ddp in ddps)
+    networks = (model, forward, discriminator, discriminate)
     optimizer = torch.optim.AdamW(
-        groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
+        model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
     )
+    optimizer.add_param_group({"params": discriminator.parameters()})
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    names = [name for name, _ in model.named_parameters()]
-    if saved:
-        model.load_state_dict(saved["model"])
-        critic.load_state_dict(saved["discriminator"])
-        # Only the moments are restored, so the optimizer's settings stay the user's to change.
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-        scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-        ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-        ema.num_updates = saved["ema_updates"]
-    del saved
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
+    state |= {"discriminator": discriminator, "bands": bands}
 
-    config = {"script": SCRIPT} | dataclasses.asdict(cfg)
-    folder = common.RunFolder(config, progress.step) if job.rank == 0 else None
+    with run.training(examples, state):  # resumes, locks the folder and catches signals
+        for batches in run.batches():
+            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, run.step)
+            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, run.step)
+            loss = torch.zeros((), device=job.device)
+            for batch in batches:
+                sharing = batch is batches[-1] and job.ranks > 1
+                with contextlib.ExitStack() as accumulating:
+                    for ddp in () if sharing else ddps:
+                        accumulating.enter_context(ddp.no_sync())
+                    with job.autocast():
+                        terms = translation_losses(cfg, networks, batch, job.device)
+                    part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
+                    scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
+                loss = loss + part.detach()
+            scaler.unscale_(optimizer)
+            limit = cfg.grad_clip or math.inf
+            norms = {"grad_norm": nn.utils.clip_grad_norm_(model.parameters(), limit)}
+            norms["adv_grad_norm"] = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
 
-    def save(name: str) -> None:
-        if folder:
-            state = {
-                "config": config,
-                "bands": bands,
-                "shapes": shapes(examples.fields),
-                "normalization": {role: n.state_dict() for role, n in examples.norms.items()},
-                "model": model.state_dict(),
-                "discriminator": critic.state_dict(),
-                "ema": dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-            }
-            folder.save(name, dataclasses.asdict(progress) | state)
+            finite = run.agree(dict(zip(terms, loss, strict=True)), norms)  # the one wait in a step
+            if finite:
+                scaler.step(optimizer)
+                ema.update()
+            scaler.update()
+            optimizer.zero_grad()
 
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda number, _: signals.append(number))
-
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
-    say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = common.progress_bar("training", cfg.steps, progress.step)
-    clock, clock_step = time.monotonic(), progress.step
-
-    for batches in prefetch(cfg, job, examples, progress.step):
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * schedule(cfg, progress.step)
-        loss = torch.zeros((), device=job.device)
-        for batch in batches:
-            sharing = batch is batches[-1] and job.ranks > 1
-            with contextlib.ExitStack() as accumulating:
-                for ddp in () if sharing else ddps:
-                    accumulating.enter_context(ddp.no_sync())
-                with job.autocast():
-                    terms = translation_losses(cfg, players, batch, job.device)
-                part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
-                scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
-            loss = loss + part.detach()
-        scaler.unscale_(optimizer)
-        limit = cfg.grad_clip or math.inf
-        sizes = [nn.utils.clip_grad_norm_(n.parameters(), limit).to(job.device) for n in networks]
-        norm = torch.stack(sizes).sum()
-
-        # The step's one wait on the device: every rank learns the same things.
-        stopping = torch.full_like(norm, bool(signals) or time.monotonic() > deadline)
-        shared = torch.stack([*loss, norm, stopping])
-        if job.ranks > 1:
-            dist.all_reduce(shared)
-        *values, norms, stop = shared.tolist()
-
-        step = progress.step = progress.step + 1
-        if math.isfinite(sum(values) + norms):
-            scaler.step(optimizer)
-            ema.update()
-            for name, value in zip(terms, values, strict=True):
-                progress.losses.setdefault(name, []).append(value)
-            progress.bad_steps = 0
-        else:
-            progress.bad_steps += 1
-            say(f"step {step}: skipped, as the gradient is not finite")
-            if progress.bad_steps >= MAX_BAD_STEPS:
-                break
-        scaler.update()
-        optimizer.zero_grad()
-        bar.update()
-
-        last, line = step == cfg.steps, {}
-        if step % cfg.log_every == 0 or last:
-            rate = (step - clock_step) * cfg.batch_size / (time.monotonic() - clock)
-            line = {name: statistics.fmean(each) for name, each in progress.losses.items()}
-            line |= {"lr": optimizer.param_groups[0]["lr"], "samples_per_second": rate}
-            progress.losses, clock, clock_step = {}, time.monotonic(), step
-        if held_out and (step % cfg.valid_every == 0 or last):
-            with ema.average_parameters():
-                line["valid_loss"] = validate(cfg, job, model, held_out)
-        if folder and line:
-            folder.log(step, line)
-            bar.write(f"step {step}  " + "  ".join(f"{k} {v:.4g}" for k, v in line.items()))
-            sys.stdout.flush()
-        if line.get("valid_loss", math.inf) < progress.best:
-            progress.best = line["valid_loss"]
-            save("best.pt")
-        if cfg.snapshot_every and step % cfg.snapshot_every == 0:
-            save(f"snapshot_{step:07d}.pt")
-        # While steps fail, the weights may be the cause: keep the checkpoint from before.
-        if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
-            save("checkpoint.pt")
-        if folder and stop and not last:
-            folder.mark_stopped(signals)
-        if last or stop:
-            break
-
-    bar.close()
-    if folder:
-        folder.close()
-    dist.barrier()  # torchrun ends all ranks when one fails, so none leaves before the save
-    failed = f"{MAX_BAD_STEPS} non-finite gradients in a row, up to step {progress.step}"
-    advice = "the last checkpoint is intact: lower lr, or try precision=fp32"
-    require(progress.bad_steps < MAX_BAD_STEPS, f"{failed}; {advice}")
-    if progress.step == cfg.steps:
-        say(f"finished at step {progress.step}: {latest}")
-    else:
-        say(f"stopped at step {progress.step}; the same command resumes")
+            scores = {}
+            if held_out and run.due(cfg.valid_every):
+                with ema.average_parameters():
+                    scores["valid_loss"] = validate(cfg, job, model, held_out)
+            run.finish_step(scores)  # logs and saves when due
 
 
-# Prediction
+# Sampling
 
 
 def translate_tile(
@@ -879,73 +668,81 @@ def translate_tile(
     seed: int,
 ) -> Array:
     """(bands, *sides), normalized: the cells in `span`, as the whole scene would give them."""
-    cells, wraps, inside = [], [], []
-    for own, side, wrap in zip(span, grid, cfg.wraps, strict=True):
-        low, high = own.start - model.halo, own.stop + model.halo
-        wraps.append(wrap and len(own) == side)
-        if wraps[-1] or not wrap:
-            low, high = max(low, 0), min(high, side)
-        cells.append(np.arange(low, high) % side)
-        inside.append(slice(own.start - low, own.stop - low))
+    axes = list(zip(span, grid, cfg.wraps, strict=True))
+    wraps = tuple(wrap and len(own) == side for own, side, wrap in axes)
+    halos = [common.with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes]
+    cells, inside = map(list, zip(*halos, strict=True))
     x = torch.from_numpy(read(cells)).movedim(0, -1)[None].to(job.device)
-    noise = white_noise(seed, cfg.latent, cells) if cfg.members else torch.zeros(())
-    scenes = to_scenes(x.contiguous(), noise.to(job.device), tuple(wraps))
+    noise = normal_noise(seed, cfg.latent, cells) if cfg.members else torch.zeros(())
+    scenes = to_scenes(x.contiguous(), noise.to(job.device), wraps)
     with job.autocast():
         y = model.translate(pair[0], pair[1], scenes.x, scenes)
     require(y.isfinite().all(), "the output is not finite; try precision=fp32")
-    return y.where(scenes.known > 0, math.nan)[0][tuple(inside)].movedim(-1, 0).cpu().numpy()
+    return y.where(scenes.known > 0, math.nan)[0, *inside].movedim(-1, 0).numpy(force=True)
 
 
-def predict(cfg: Settings, job: Job) -> None:
-    path = Path(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"))
-    saved = common.load_checkpoint(path, SCRIPT)
-    cfg = dataclasses.replace(cfg, **{key: saved["config"][key] for key in MODEL_KEYS})
-    norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
-    bands, source, target = saved["bands"], str(cfg.source), str(cfg.target)
-    model = Translator(cfg, bands).to(job.device).requires_grad_(False)
-    model.load_state_dict(saved["ema"])
+def check_tiles(model: Translator, needed: object) -> None:
+    """Refuse a changed network that its tiles would not reproduce."""
+    source, target, *_ = model.bands
+    fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
+    translate = functools.partial(generate, source=source, target=target)
+    common.check_tiles(translate, model, source, 2 * model.halo + 4, model.halo + 2, needed, fix)
+
+
+def synthesize(model: Translator, call: common.Prediction) -> None:
+    """The target's bands for each scene of the input, in strips of tiles."""
+    cfg = call.cfg
+    bands = model.bands
+    source = str(cfg.source)
+    target = str(cfg.target)
     for key, name in {"source": source, "target": target}.items():
         require(name in bands, f"{key} is {name}; set it to one of the sensors {list(bands)}")
     if not set(bands[source]) & set(bands[target]):
         say(f"{source} and {target} share no band: going through a third sensor is more accurate")
-
-    require(cfg.input, "input is not set; give input=FILE")
-    fields = Fields("input", cfg.input or "", cfg.ndim, len(bands[source]), f"{source} has")
-    survey(cfg, bands, source, fields).report(fields)
+    fields = call.open_input(model.norms[source], f"{source} has")
+    grid = fields.grid
     say(f"writing the bands {', '.join(bands[target])}")
 
-    members, count, grid = cfg.members or 1, len(fields), fields.grid
-    shape = (*([members] if cfg.members else []), count, len(bands[target]), *grid)
-    output = common.Output(Path(cfg.output or Path(cfg.run_dir, "prediction.npy")), shape, fields)
-    if job.rank == 0:
-        output.create()
-    dist.barrier()
-
     def read(row: int, cells: list[Array]) -> Array:
-        return norms[source].encode(fields.read(row, cells))
+        return model.norms[source].encode(fields.read(row, cells))
 
-    tile, pair = cfg.tile or max(grid), [list(bands).index(name) for name in (source, target)]
-    *across, along = [[range(side)[at : at + tile] for at in range(0, side, tile)] for side in grid]
-    strips = list(itertools.product(range(members * count), *across))[job.rank :: job.ranks]
-    for index, *span in common.progress_bar("predicting", strips):
-        seed, scene = noise_seed(cfg, PREDICT, index), functools.partial(read, index % count)
-        tiles = [
-            translate_tile(cfg, job, model, pair, scene, [*span, last], grid, seed)
-            for last in along
-        ]
-        y = norms[target].decode(np.concatenate(tiles, axis=-1))
-        output.write_strip((index, 0, *[cells.start for cells in span], 0), y)
+    call.begin((len(fields), len(bands[target]), *grid))
+    pair = [list(bands).index(name) for name in (source, target)]
+    for index, across, spans in call.strips(len(fields), grid, cfg.tile or max(grid)):
+        seed = noise_seed(cfg, PREDICT, index)
+        scene = functools.partial(read, index % len(fields))
+        tiles = [translate_tile(cfg, call.job, model, pair, scene, s, grid, seed) for s in spans]
+        call.write(index, model.norms[target].decode(np.concatenate(tiles, axis=-1)), across)
 
-    dist.barrier()
-    if job.rank == 0:
-        output.finish()
+
+def load(path: str | Path, device: str | torch.device = "cpu") -> Translator:
+    """The averaged model of a run folder or a checkpoint, for `generate`."""
+    cfg, saved = common.open_checkpoint(path, Settings)
+    with torch.random.fork_rng(devices=[]):
+        model = Translator(cfg, saved["bands"], common.norms_in(saved))
+    common.load_weights(model, saved["ema"])
+    return model.requires_grad_(False).eval().to(device)
+
+
+def generate(model: Translator, x: Any, **keys: Any) -> Any:
+    """What `predict` writes for the scenes `x`, (N, C, *grid) in physical units, and these keys."""
+    return common.generate(synthesize, model, MODEL_KEYS, x, keys)
+
+
+def predict(cfg: Settings, job: Job) -> None:
+    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
+    check_tiles(model, cfg.tile)
+    common.predict(synthesize, model, MODEL_KEYS, cfg, job)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
         command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
         job = join_job(cfg, training=command == "train")
-        (train if command == "train" else predict)(cfg, job)
+        if command == "train":
+            train(cfg, job, common.command_line_keys())
+        else:
+            predict(cfg, job)
         dist.destroy_process_group()
 
 

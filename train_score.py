@@ -12,21 +12,14 @@ al., arXiv 2412.15361). The diffusion is variance exploding, x = x₀ + σ ε, w
 preconditioning of EDM (Karras et al., arXiv 2206.00364).
 """
 
-import collections
 import contextlib
 import dataclasses
 import datetime
 import functools
 import itertools
 import math
-import operator
-import os
-import signal
 import statistics
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -40,8 +33,13 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Natural, NonNegative, Normalization, Positive
-from common import Source, Transform, require, say
+from common import Array, Count, Decay, Fields, Job, Natural, NonNegative, Normalization, Positive
+from common import PREDICT, Source, Transform, Vectors, WrapAround, average_in_rank_order, extend
+from common import from_patches, generators, noise_like, noise_seed, require, say, to_patches
+
+# Names that programs import from here.
+from common import MAX_BAD_STEPS, ORDER, TRAIN, VALID, open_fields, prefetch, shapes  # noqa: F401
+from common import ListProgress as Progress  # noqa: F401
 
 
 @dataclasses.dataclass
@@ -54,7 +52,9 @@ class Settings:
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; for scalar fields only
+    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
+    input_vectors: Vectors | None = None  # the input's; null is the same as vectors
     transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
     input_transform: Transform | tuple[Transform, ...] = "none"  # the same, for the input
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
@@ -113,6 +113,7 @@ class Settings:
     time_factor: Count = 1  # observations are this many steps apart
     obs_noise: NonNegative | tuple[NonNegative, ...] = 0.0  # their error, in physical units
     solver_steps: Count = 4  # iterations of the guidance's linear solve at each noise level
+    script: str = "train_score.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
         self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
@@ -131,52 +132,28 @@ class Settings:
         return self.periodic
 
 
-SCRIPT = "train_score.py"  # a renamed copy still opens this script's experiments and runs
+SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon", "standardize"),
     *("markov_order", "widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
+    *("vectors", "input_vectors"),
 )
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
-AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 
 # The network. It has no normalization or attention, so a cell depends only on its neighbourhood:
 # a model runs on grids larger than it was trained on, and tile by tile.
 
 
-class WrapAround(torch.autograd.Function):
-    """One cell of circular padding on some axes. F.pad's own copies the field many times over."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        ctx.axes = [axis for axis, wrap in enumerate(wraps, start=2) if wrap]
-        x = F.pad(x, [int(wrap) for wrap in reversed(wraps) for _ in range(2)])
-        for axis in ctx.axes:
-            x.select(axis, 0).copy_(x.select(axis, -2))
-            x.select(axis, -1).copy_(x.select(axis, 1))
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = grad.clone()
-        for axis in ctx.axes:
-            grad.select(axis, -2).add_(grad.select(axis, 0))
-            grad.select(axis, 1).add_(grad.select(axis, -1))
-            grad = grad.narrow(axis, 1, grad.shape[axis] - 2)
-        return grad, None
-
-
 def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
     """A convolution of side 3 that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
     unsafe = x.is_cpu and min(x.shape[2:]) <= 2
-    x = WrapAround.apply(x, wraps) if any(wraps) else x
-    conv, padding = F.conv2d if len(wraps) == 2 else F.conv3d, [int(not wrap) for wrap in wraps]
+    x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
+    conv = F.conv2d if len(wraps) == 2 else F.conv3d
+    padding = [int(not wrap) for wrap in wraps]
     with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        weight = layer.weight.contiguous() if x.is_contiguous() else layer.weight
-        return conv(x.float() if unsafe else x, weight, layer.bias, padding=padding)
+        return conv(x.float() if unsafe else x, layer.weight, layer.bias, padding=padding)
 
 
 class Level(nn.Module):
@@ -190,10 +167,7 @@ class Level(nn.Module):
         self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
-        # In fp32 with AVX2, a wide layer's weight gradient takes twice as long channels-last.
-        self.channels_first = AVX2 and width >= 128
-        again = functools.partial(recompute, use_reentrant=False)
-        self.run: Any = again if cfg.activation_checkpointing else operator.call
+        self.recompute = cfg.activation_checkpointing
 
     def block(self, index: int, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
         scale, shift = self.modulation[index](noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, 1)
@@ -201,10 +175,11 @@ class Level(nn.Module):
         return x + convolve(self.second[index], F.silu(h), wraps)
 
     def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        if self.channels_first and x.dtype == torch.float32 and self.first[0].weight.requires_grad:
-            x = x.contiguous() if x.is_cpu else x
         for index in range(len(self.first)):
-            x = self.run(self.block, index, x, noise, wraps)
+            if self.recompute:
+                x = recompute(self.block, index, x, noise, wraps, use_reentrant=False)
+            else:
+                x = self.block(index, x, noise, wraps)
         return x
 
 
@@ -217,7 +192,8 @@ class UNet(nn.Module):
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
         pairs = list(itertools.pairwise(cfg.widths))
         self.embed = nn.Sequential(nn.Linear(16, embedding), nn.SiLU())
-        self.stem, self.head = nn.Linear(inputs, cfg.widths[0]), nn.Linear(cfg.widths[0], outputs)
+        self.stem = nn.Linear(inputs, cfg.widths[0])
+        self.head = nn.Linear(cfg.widths[0], outputs)
         self.down = nn.ModuleList(down(fine, coarse, 2, 2) for fine, coarse in pairs)
         self.up = nn.ModuleList(up(coarse, fine, 2, 2) for fine, coarse in pairs)
         self.encoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
@@ -230,7 +206,8 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...]) -> Tensor:
         angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
         noise = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
-        x, skips = self.stem(x).movedim(-1, 1), []  # the channels stay last in memory
+        x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
+        skips = []
         for depth, down in enumerate(self.down):
             skips.append(self.encoder[depth](x, noise, wraps))
             x = down(skips[-1])
@@ -245,43 +222,26 @@ class UNet(nn.Module):
         long = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
         if not long:
             return recompute(self, x, sigma, wraps, use_reentrant=False)
-        axis, side, pieces = long[0], x.shape[long[0]], []
+        axis = long[0]
+        side = x.shape[axis]
         cut = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
+        pieces = []
         for start in range(0, side, tile):
-            size = min(tile, side - start)
-            low, high = start - self.halo, start + size + self.halo
-            low, high = (low, high) if wraps[axis - 1] else (max(low, 0), min(high, side))
-            slab = x.index_select(axis, torch.arange(low, high, device=x.device) % side)
-            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, start - low, size))
+            own = range(start, min(start + tile, side))
+            cells, inside = common.with_halo(own, side, wraps[axis - 1], self.halo)
+            slab = x.index_select(axis, torch.as_tensor(cells, device=x.device))
+            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, inside.start, len(own)))
         return torch.cat(pieces, axis)
 
+    def check_tiles(self, cfg: Settings) -> None:
+        """Refuse a changed network that its tiles would not reproduce."""
 
-def to_patches(x: Tensor, patch: int) -> Tensor:
-    """(B, C, *grid) to (B, *grid / patch, C * patch^ndim)."""
-    ndim = x.ndim - 2
-    for axis in range(2, 2 + ndim):
-        x = x.unfold(axis, patch, patch)
-    return x.movedim(1, 1 + ndim).flatten(1 + ndim)
+        def run(probe: UNet, x: Tensor, tile: int | None) -> Tensor:
+            return probe.tiled(x, torch.ones(1), cfg.wraps, tile or x.numel())
 
-
-def from_patches(x: Tensor, patch: int) -> Tensor:
-    ndim = x.ndim - 2
-    x = x.unflatten(-1, (-1, *[patch] * ndim)).movedim(1 + ndim, 1)
-    for axis in range(2, 2 + ndim):
-        x = x.movedim(2 + ndim, axis + 1).flatten(axis, axis + 1)
-    return x
-
-
-def extend(x: Tensor, stride: int, wraps: tuple[bool, ...]) -> tuple[Tensor, tuple[slice, ...]]:
-    """Grow each side to a multiple of the stride, and say where the original lies in the result."""
-    inside = [slice(None)] * x.ndim
-    for axis, (side, wrap) in enumerate(zip(x.shape[2:], wraps, strict=True), start=2):
-        if extra := -side % stride:
-            margin = stride * wrap  # both ends of a periodic axis get their true neighbours
-            cells = torch.arange(-margin, side + extra + margin, device=x.device)
-            x = x.index_select(axis, cells % side if wrap else cells.clamp(max=side - 1))
-            inside[axis] = slice(margin, margin + side)
-    return x, tuple(inside)
+        grid = [self.stride] * (cfg.ndim - 1) + [3 * self.halo + self.stride]
+        fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
+        common.require_no_seam(run, self, (1, *grid, self.stem.in_features), self.halo, True, fix)
 
 
 class Denoiser(nn.Module):
@@ -293,7 +253,10 @@ class Denoiser(nn.Module):
 
     def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
         super().__init__()
-        self.patch, cells = cfg.patch, cfg.patch**cfg.ndim
+        self.cfg = cfg
+        self.norms = norms
+        self.patch = cfg.patch
+        cells = cfg.patch**cfg.ndim
         variables, *grid = norms["data"].never_seen.shape
         size = cfg.window * variables * cells
         conditions = len(norms["input"].mean) if "input" in norms else 0
@@ -307,7 +270,7 @@ class Denoiser(nn.Module):
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
 
     def fit_components(self, examples: "Examples") -> None:
-        picks = np.linspace(0, len(examples) - 1, min(len(examples), 128), dtype=int)
+        picks = common.spread_out(len(examples), 128)
         # A slight ramp, and then a rule for the signs, make the components unique.
         ramp = torch.arange(1.0, len(self.sigma_data) + 1).double().sqrt()
         moments = torch.diag(1e-6 * ramp)
@@ -329,12 +292,14 @@ class Denoiser(nn.Module):
     ) -> Tensor:
         s = sigma.view(-1, *[1] * (x.ndim - 1))
         c_in = (s**2 + self.sigma_data**2).rsqrt()
-        c_skip, c_out = (self.sigma_data * c_in) ** 2, s * self.sigma_data * c_in
+        c_skip = (self.sigma_data * c_in) ** 2
+        c_out = s * self.sigma_data * c_in
 
         static = None if self.static is None else self.static.expand(len(x), *self.static.shape)
         h = torch.cat([each for each in (x, condition, static) if each is not None], dim=1)
         h, inside = extend(h, self.patch * self.unet.stride, wraps)
-        h, size = to_patches(h, self.patch), len(self.components)
+        h = to_patches(h, self.patch)
+        size = len(self.components)
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
             z = h[..., :size] @ self.components
         h = torch.cat([c_in * z, h[..., size:]], dim=-1)
@@ -347,7 +312,7 @@ class Denoiser(nn.Module):
         return from_patches(x0, self.patch)[inside]
 
 
-# Batches and the loss
+# The loss
 
 
 class Batch(NamedTuple):
@@ -358,102 +323,25 @@ class Batch(NamedTuple):
     wraps: tuple[bool, ...]
 
 
-def noise_seed(cfg: Settings, stream: int, index: int) -> int:
-    return int(np.random.default_rng([cfg.seed, stream, index]).integers(2**63))
-
-
-def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
-    return [torch.Generator(device).manual_seed(seed) for seed in seeds]
-
-
-def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
-    """Each sample has its own stream, so its noise is the same in any batch, on any rank."""
-    return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
-
-
 def noise_level(cfg: Settings, quantile: float) -> float:
     """The training distribution of σ, between sigma_min and sigma_max, by its inverse CDF."""
-    low, high = math.log(cfg.sigma_min), math.log(cfg.sigma_max)
+    low = math.log(cfg.sigma_min)
+    high = math.log(cfg.sigma_max)
     if cfg.sigma_distribution == "loguniform":
         return math.exp(low + quantile * (high - low))
     normal = statistics.NormalDist(math.log(cfg.sigma_median), cfg.sigma_spread)
     return math.exp(normal.inv_cdf((1 - quantile) * normal.cdf(low) + quantile * normal.cdf(high)))
 
 
-class Examples:
-    """The training or validation set: normalized windows, each with its condition."""
-
-    def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        self.cfg, self.fields, self.norms = cfg, fields, norms
-        data = fields["data"]
-        self.starts = data.window_starts(cfg.window)
-        short = f"{data.name} has no file with {cfg.window} consecutive steps"
-        require(len(self.starts), f"{short}; lower markov_order, or stack the steps in one file")
-        self.size = [min(side, cfg.crop or side) for side in data.grid]
-        # A crop of a periodic axis is not periodic.
-        whole = [size == side for size, side in zip(self.size, data.grid, strict=True)]
-        self.wraps = tuple(wrap and full for wrap, full in zip(cfg.wraps, whole, strict=True))
-        self.order = functools.lru_cache(maxsize=2)(self._order)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def _order(self, epoch: int) -> Array:
-        return np.random.default_rng([self.cfg.seed, ORDER, epoch]).permutation(len(self))
-
-    def read(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
-        """A window and then its condition, if any, under the same crop and symmetry."""
-        cfg, data, row = self.cfg, self.fields["data"], int(self.starts[index])
-        cells, axes = [], np.arange(cfg.ndim)
-        for side, size, wrap in zip(data.grid, self.size, cfg.wraps, strict=True):
-            corner = rng.integers(side if wrap and (augment or size < side) else side - size + 1)
-            along = (corner + np.arange(size)) % side
-            cells.append(along[::-1] if augment and rng.random() < 0.5 else along)
-        if augment:
-            kinds = list(zip(self.size, cfg.wraps, strict=True))
-            for kind in sorted(set(kinds)):
-                alike = [axis for axis in range(cfg.ndim) if kinds[axis] == kind]
-                axes[alike] = rng.permutation(alike)
-        region = cells if augment or cfg.crop else None
-
-        window = np.stack([data.read(row + t, region) for t in range(cfg.window)])
-        x = self.norms["data"].encode(window)
-        if cfg.standardize:
-            whole = np.ma.masked_invalid(self.norms["data"].encode(data.read(row)))
-            grid = tuple(range(1, whole.ndim))
-            mean, std = whole.mean(grid, keepdims=True), whole.std(grid, keepdims=True)
-            x = (x - mean.filled(0)) / std.filled(1).clip(1e-6)
-        arrays = [x.reshape(-1, *self.size).astype(np.float32, copy=False)]
-        if "input" in self.fields:
-            arrays.append(self.norms["input"].encode(self.fields["input"].read(row, region)))
-        return [array.transpose(0, *axes + 1) for array in arrays]
-
-    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
-        """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        cfg, examples, sigmas, seeds = self.cfg, [], [], []
-        for position in positions:
-            if step is None:
-                rng = np.random.default_rng([cfg.seed, VALID, position])
-                index, strata = position, len(self)
-            else:
-                rng = np.random.default_rng([cfg.seed, TRAIN, step, position])
-                epoch, place = divmod(step * cfg.batch_size + position, len(self))
-                index, strata = self.order(epoch)[place], cfg.batch_size
-            examples.append(self.read(index, rng, augment=cfg.augment and step is not None))
-            # Stratified: every batch spans the noise levels, which steadies the gradient.
-            sigmas.append(noise_level(cfg, (position + rng.random()) / strata))
-            seeds.append(int(rng.integers(2**63)))
-        arrays = [np.array(sigmas, np.float32), *map(np.stack, zip(*examples, strict=True))]
-        sigma, x, *rest = (t.pin_memory() if pin else t for t in map(torch.from_numpy, arrays))
-        return Batch(x, rest[0] if rest else None, sigma, seeds, self.wraps)
-
-
 def denoising_loss(
     model: Callable[..., Tensor], batch: Batch, device: torch.device, input_noise: float = 0.0
 ) -> Tensor:
     """λ(σ) |D(x₀ + σ ε; σ) - x₀|² (EDM, equation 8), averaged over each sample's known cells."""
-    x0, sigma = batch.x.to(device, non_blocking=True), batch.sigma.to(device, non_blocking=True)
-    known, x0, streams = ~x0.isnan(), x0.nan_to_num(), generators(batch.seeds, device)
+    x0 = batch.x.to(device, non_blocking=True)
+    sigma = batch.sigma.to(device, non_blocking=True)
+    known = ~x0.isnan()
+    x0 = x0.nan_to_num()
+    streams = generators(batch.seeds, device)
     x = x0 + sigma.view(-1, *[1] * (x0.ndim - 1)) * noise_like(x0, streams)
     condition = batch.condition
     if condition is not None:
@@ -468,69 +356,34 @@ def denoising_loss(
 # Training
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """This process's place in the launch."""
+class Examples(common.Loader):
+    """The training or validation set: windows of the "data", each with its "input" if any."""
 
-    rank: int
-    ranks: int
-    device: torch.device
-    dtype: torch.dtype
+    def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
+        super().__init__(cfg, fields, norms, window=cfg.window)
+        short = f"{fields['data'].name} has no file with {cfg.window} consecutive steps"
+        require(len(self), f"{short}; lower markov_order, or stack the steps in one file")
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def cut(self, name: str, row: int, cells: Sequence[Array]) -> Array:
+        x = super().cut(name, row, cells)
+        if name == "input" or not self.cfg.standardize:
+            return x
+        whole = np.ma.masked_invalid(self.norms[name].encode(self.fields[name].read(row)))
+        grid = tuple(range(1, whole.ndim))
+        mean = whole.mean(grid, keepdims=True).filled(0)
+        return (x - mean) / whole.std(grid, keepdims=True).filled(1).clip(1e-6)
 
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
-        mine = range(self.rank, count, self.ranks)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
+    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
+        """Some positions of a step's global batch, or of the validation set if `step` is None."""
+        arrays, quantiles, seeds = self.draw(step, positions)
+        sigmas = [noise_level(self.cfg, quantile) for quantile in quantiles]
+        sigma, x, *condition = common.to_tensors([sigmas, *arrays], pin)
+        return Batch(x, condition[0] if condition else None, sigma, seeds, self.wraps)
 
-
-def join_job(cfg: Settings, training: bool) -> Job:
-    """Choose the device and the precision, and join torchrun's process group or make one of one."""
-    # Denormal gradients can slow a CPU tenfold. This is first, as only new threads inherit it.
-    torch.set_flush_denormal(True)
-    gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if cfg.device == "cuda" or (cfg.device == "auto" and gpus):
-        few = f"device: this node has {gpus} GPUs for {local_ranks} ranks"
-        require(gpus >= local_ranks, f"{few}; lower --nproc_per_node or set device=cpu")
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        device, native_bf16 = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-    dtype = dtypes.get(cfg.precision, torch.bfloat16 if native_bf16 else torch.float32)
-
-    backend = "nccl" if training and device.type == "cuda" else "gloo"
-    # In `predict`, a rank with little to do waits for as long as the others sample.
-    timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-    if dist.is_torchelastic_launched():
-        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
-        # The store outlives a restart, with dead ranks' addresses: each start gets its own keys.
-        store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // ranks}", store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return Job(dist.get_rank(), dist.get_world_size(), device, dtype)
-
-
-def open_fields(cfg: Settings, split: str, like: dict[str, Fields]) -> dict[str, Fields]:
-    """The "data" and "input" of a split, where given, with as many channels as those `like`."""
-    fields = {}
-    for role in ("data", "input"):
-        if (source := getattr(cfg, f"{split}_{role}")) is not None:
-            channels = like[role].channels if role in like else None
-            fields[role] = Fields(f"{split}_{role}", source, cfg.ndim, channels)
-    sizes = {each.name: (len(each), *each.grid) for each in fields.values()}
-    require(len(set(sizes.values())) <= 1, f"pairs must agree in (N, *grid), but are {sizes}")
-    return fields
+    read = common.Loader.sample
 
 
 def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
-    """Open, check and describe the data. A resumed run keeps its normalization."""
-    require(cfg.train_data, "train_data is not set; give train_data=FILE or --experiment NAME")
     if cfg.train_input is None:
         for key in ("valid_input", "input_noise", "standardize"):
             require(not getattr(cfg, key), f"{key} needs train_input; set that or drop {key}")
@@ -538,62 +391,25 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples 
         require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
         paired = (cfg.valid_data is None) == (cfg.valid_input is None)
         require(paired, "with train_input, give both valid_data and valid_input, or neither")
-    train = open_fields(cfg, "train", like={})
-    valid = open_fields(cfg, "valid", like=train)
+    train = common.open_fields(cfg, "train", like={})
+    valid = common.open_fields(cfg, "valid", like=train)
     grids = {each.grid for each in (*train.values(), *valid.values())}
     fixed = len(grids) == 1 and not (cfg.crop or cfg.augment)
     require(fixed or not cfg.static_channels, "static_channels needs one grid, no crop, no augment")
-
-    if saved:
-        before = {key: saved["config"][key] for key in MODEL_KEYS} | saved["shapes"]
-        now = {key: getattr(cfg, key) for key in MODEL_KEYS} | shapes(train)
-        for key in before | now:
-            changed = f"{key} is {now.get(key)}, but was {before.get(key)} in {cfg.run_dir}"
-            require(now.get(key) == before.get(key), f"{changed}; restore it or use a new run_dir")
-
-    norms, transforms = {}, {"data": cfg.transform, "input": cfg.input_transform}
-    for role, fields in train.items():
-        if saved:
-            norms[role] = Normalization.from_state_dict(saved["normalization"][role])
-        else:
-            norms[role] = Normalization.fit(fields, transforms[role], cfg.log_epsilon)
-        norms[role].report(fields)
-        empty = np.flatnonzero(norms[role].missing == 1).tolist()
-        require(not empty, f"{fields.name}: channels {empty} are all NaN; leave them out")
-    for role, fields in valid.items():
-        Normalization.fit(fields, transforms[role], cfg.log_epsilon).report(fields)
+    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved)
     return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
-def shapes(fields: dict[str, Fields]) -> dict[str, tuple[int, ...]]:
-    return {f"the shape of {each.name}": each.shape for each in fields.values()}
-
-
-def prefetch(cfg: Settings, job: Job, examples: Examples, start: int) -> Iterator[list[Batch]]:
-    """This rank's micro-batches for each step from `start`, read ahead in threads."""
-    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-
-    def read(step: int) -> list[Batch]:
-        if job.device.type == "cuda":
-            torch.cuda.set_device(job.device)  # or pinning would open a context on the first GPU
-        return [examples.batch(step, piece, pin=job.device.type == "cuda") for piece in pieces]
-
-    with ThreadPoolExecutor(cfg.workers) as pool:
-        ahead: collections.deque[Future[list[Batch]]] = collections.deque()
-        for step in itertools.count(start):
-            ahead.append(pool.submit(read, step))
-            if len(ahead) > cfg.workers:
-                yield ahead.popleft().result()
-
-
-def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP regroups the gradients after its first step, which changes the order of a ring's sums.
-
-    With this hook it does not, so a resumed run keeps even its last bits.
-    """
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
-    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
-    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
+def join_job(cfg: Settings, training: bool) -> Job:
+    """Join torchrun's process group, or make one of one, unless this process is in one already."""
+    device = common.claim_device(cfg)
+    if not dist.is_initialized():
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        # In `predict`, a rank with little to do waits for as long as the others sample.
+        timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
+        store, rank, ranks = common.rendezvous(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
 
 
 def learning_rate(cfg: Settings, step: int) -> float:
@@ -611,31 +427,16 @@ def validate(cfg: Settings, job: Job, model: Denoiser, examples: Examples) -> fl
     return total.item() / len(examples)
 
 
-@dataclasses.dataclass
-class Progress:
-    """The loop's own state, saved so that a resumed run logs what an unbroken one does."""
-
-    step: int = 0
-    best: float = math.inf  # the lowest valid_loss
-    bad_steps: int = 0  # skipped in a row
-    losses: list[float] = dataclasses.field(default_factory=list)  # since the last log line
-
-
-def train(cfg: Settings, job: Job) -> None:
-    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
-    require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
-    latest = Path(cfg.run_dir, "checkpoint.pt")
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
-    examples, held_out = load_data(cfg, saved)
-    progress = Progress(**{key: saved[key] for key in vars(Progress()) if saved})
-    if progress.step >= cfg.steps:
-        say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to train on")
-        return
-
+def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
+    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
+    run = common.Run(cfg, job, given)
+    cfg = run.cfg
+    examples, held_out = load_data(cfg, run.saved)
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, examples.norms).to(job.device)
-    if not saved:
+    if cfg.tile:
+        model.unet.check_tiles(cfg)
+    if not run.saved:
         model.fit_components(examples)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if job.device.type == "cpu" and job.ranks > 2:
@@ -647,116 +448,35 @@ def train(cfg: Settings, job: Job) -> None:
     )
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    names = [name for name, _ in model.named_parameters()]
-    if saved:
-        model.load_state_dict(saved["model"])
-        # Only the moments are restored, so the optimizer's settings stay the user's to change.
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-        scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-        ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-        ema.num_updates = saved["ema_updates"]
-    del saved
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
 
-    config = {"script": SCRIPT} | dataclasses.asdict(cfg)
-    folder = common.RunFolder(config, progress.step) if job.rank == 0 else None
+    with run.training(examples, state):  # resumes, locks the folder and catches signals
+        for batches in run.batches():
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
+            loss = torch.zeros((), device=job.device)
+            for batch in batches:
+                sharing = batch is batches[-1] and job.ranks > 1
+                with contextlib.nullcontext() if sharing else ddp.no_sync():
+                    with job.autocast():
+                        losses = denoising_loss(forward, batch, job.device, cfg.input_noise)
+                    part = losses.sum() / cfg.batch_size
+                    scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
+                loss += part.detach()
+            scaler.unscale_(optimizer)
+            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
-    def save(name: str) -> None:
-        if folder:
-            state = {
-                "config": config,
-                "shapes": shapes(examples.fields),
-                "normalization": {role: n.state_dict() for role, n in examples.norms.items()},
-                "model": model.state_dict(),
-                "ema": dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-            }
-            folder.save(name, dataclasses.asdict(progress) | state)
+            finite = run.agree({"loss": loss}, {"grad_norm": grad_norm})  # the one wait in a step
+            if finite:
+                scaler.step(optimizer)
+                ema.update()
+            scaler.update()
+            optimizer.zero_grad()
 
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda number, _: signals.append(number))
-
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{weights:,} weights, {job.ranks} ranks on {job.device.type}, {job.dtype}")
-    say(f"{'resuming' if progress.step else 'starting'} at step {progress.step} of {cfg.steps}")
-    bar = common.progress_bar("training", cfg.steps, progress.step)
-    clock, clock_step = time.monotonic(), progress.step
-
-    for batches in prefetch(cfg, job, examples, progress.step):
-        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, progress.step)
-        loss = torch.zeros((), device=job.device)
-        for batch in batches:
-            sharing = batch is batches[-1] and job.ranks > 1
-            with contextlib.nullcontext() if sharing else ddp.no_sync():
-                with job.autocast():
-                    losses = denoising_loss(forward, batch, job.device, cfg.input_noise)
-                part = losses.sum() / cfg.batch_size
-                scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
-            loss += part.detach()
-        scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-
-        # The step's one wait on the device: every rank learns the same three things.
-        stopping = torch.full_like(loss, bool(signals) or time.monotonic() > deadline)
-        shared = torch.stack([loss, norm, stopping])
-        if job.ranks > 1:
-            dist.all_reduce(shared)
-        batch_loss, norms, stop = shared.tolist()
-
-        step = progress.step = progress.step + 1
-        if math.isfinite(batch_loss + norms):
-            scaler.step(optimizer)
-            ema.update()
-            progress.losses.append(batch_loss)
-            progress.bad_steps = 0
-        else:
-            progress.bad_steps += 1
-            say(f"step {step}: skipped, as the gradient is not finite")
-            if progress.bad_steps >= MAX_BAD_STEPS:
-                break
-        scaler.update()
-        optimizer.zero_grad()
-        bar.update()
-
-        last, line = step == cfg.steps, {}
-        if step % cfg.log_every == 0 or last:
-            rate = (step - clock_step) * cfg.batch_size / (time.monotonic() - clock)
-            line = {"loss": statistics.fmean(progress.losses)} if progress.losses else {}
-            line |= {"lr": lr, "samples_per_second": rate}
-            progress.losses, clock, clock_step = [], time.monotonic(), step
-        if held_out and (step % cfg.valid_every == 0 or last):
-            with ema.average_parameters():
-                line["valid_loss"] = validate(cfg, job, model, held_out)
-        if folder and line:
-            folder.log(step, line)
-            bar.write(f"step {step}  " + "  ".join(f"{k} {v:.4g}" for k, v in line.items()))
-            sys.stdout.flush()
-        if line.get("valid_loss", math.inf) < progress.best:
-            progress.best = line["valid_loss"]
-            save("best.pt")
-        if cfg.snapshot_every and step % cfg.snapshot_every == 0:
-            save(f"snapshot_{step:07d}.pt")
-        # While steps fail, the weights may be the cause: keep the checkpoint from before.
-        if last or stop or (step % cfg.checkpoint_every == 0 and not progress.bad_steps):
-            save("checkpoint.pt")
-        if folder and stop and not last:
-            folder.mark_stopped(signals)
-        if last or stop:
-            break
-
-    bar.close()
-    if folder:
-        folder.close()
-    dist.barrier()  # torchrun ends all ranks when one fails, so none leaves before the save
-    failed = f"{MAX_BAD_STEPS} non-finite gradients in a row, up to step {progress.step}"
-    advice = "the last checkpoint is intact: lower lr, or try precision=fp32"
-    require(progress.bad_steps < MAX_BAD_STEPS, f"{failed}; {advice}")
-    if progress.step == cfg.steps:
-        say(f"finished at step {progress.step}: {latest}")
-    else:
-        say(f"stopped at step {progress.step}; the same command resumes")
+            scores = {}
+            if held_out and run.due(cfg.valid_every):
+                with ema.average_parameters():
+                    scores["valid_loss"] = validate(cfg, job, model, held_out)
+            run.finish_step(scores)  # logs and saves when due
 
 
 # Sampling
@@ -771,9 +491,10 @@ def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) 
     It is DPM-Solver++(2M) (Lu et al., arXiv 2211.01095) but for the weight of the correction,
     which agrees for short steps and fades for long ones, where the original inflates the spread.
     """
-    ends = cfg.sigma_max ** (1 / 7), cfg.sigma_min ** (1 / 7)
-    sigmas = (np.linspace(*ends, cfg.sample_steps) ** 7).tolist()
-    streams, eta = generators(seeds, like.device), cfg.stochasticity
+    roots = np.linspace(cfg.sigma_max ** (1 / 7), cfg.sigma_min ** (1 / 7), cfg.sample_steps)
+    sigmas = (roots**7).tolist()
+    streams = generators(seeds, like.device)
+    eta = cfg.stochasticity
     x = sigmas[0] * noise_like(like, streams)
     x0 = previous = denoise(x, sigmas[0])
     h_previous = math.inf  # the first step has no history, and is first order
@@ -784,7 +505,9 @@ def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) 
         x = torch.lerp(x0, x, decay) + weight * (x0 - previous) / h_previous
         if eta:
             x += lower * math.sqrt(1 - math.exp(-2 * eta * h)) * noise_like(x, streams)
-        x0, previous, h_previous = denoise(x, lower), x0, h
+        previous = x0
+        h_previous = h
+        x0 = denoise(x, lower)
     return x0
 
 
@@ -794,7 +517,8 @@ def compose(denoise: Denoise, x: Tensor, sigma: float, order: int, most: int) ->
     Each step comes from the window centred on it, or from the nearest one at the two ends. The
     graph of only `most` windows is kept, and the others are computed again when they are needed.
     """
-    count, times = len(x) - 2 * order, torch.arange(len(x))
+    count = len(x) - 2 * order
+    times = torch.arange(len(x))
     owner = (times - order).clamp(0, count - 1)
 
     def run(first: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -829,14 +553,17 @@ class Observations:
     """
 
     def __init__(self, cfg: Settings, y: Array, norm: Normalization, present: Tensor) -> None:
-        self.factor, self.ndim, self.present = cfg.factor, cfg.ndim, present
+        self.factor = cfg.factor
+        self.ndim = cfg.ndim
+        self.present = present
         self.times = slice(0, len(y) * cfg.time_factor, cfg.time_factor)
         noise = common.one_each(cfg.obs_noise, y.shape[1], "obs_noise", "one for each channel")
         error = norm.encode(y + np.reshape(noise, norm.mean.shape)) - norm.encode(y)
-        self.y, self.error, self.log, self.std = (
-            torch.tensor(array, dtype=torch.float32, device=present.device)
-            for array in (norm.encode(y), error, norm.log, norm.std.clip(1e-6))
-        )
+        tensor = functools.partial(torch.tensor, dtype=torch.float32, device=present.device)
+        self.y = tensor(norm.encode(y))
+        self.error = tensor(error)
+        self.log = tensor(norm.log)
+        self.std = tensor(norm.std.clip(1e-6))
         self.cells = self.block_sums(present[None].float())
         self.seen = ~self.y.isnan() & (self.cells > 0)
 
@@ -851,7 +578,8 @@ class Observations:
 
     def linearize(self, x0: Tensor) -> tuple[Tensor, Tensor]:
         """The misfit y - A(x₀), and the derivative of each block's A by each of its cells."""
-        x0, cells = x0[self.times] * self.present, self.cells.clamp(min=1)
+        x0 = x0[self.times] * self.present
+        cells = self.cells.clamp(min=1)
         mean = self.block_sums(x0) / cells
         exponent = self.log * self.std * (x0 - self.spread(mean))
         ratio = exponent.clamp(max=60).exp() * self.present  # 1 where there is no log
@@ -879,13 +607,16 @@ class Observations:
             size = image.norm()
             for old_shift, old_image in basis:
                 overlap = (image * old_image).sum()
-                shift, image = shift - overlap * old_shift, image - overlap * old_image
+                shift = shift - overlap * old_shift
+                image = image - overlap * old_image
             if (new := image.norm()) <= 1e-3 * size:
                 break  # nothing left that rounding would not swamp
-            shift, image = shift / new, image / new
+            shift = shift / new
+            image = image / new
             basis.append((shift, image))
             stride = (residual * image).sum()
-            x0, residual = x0 + stride * shift, residual - stride * image
+            x0 = x0 + stride * shift
+            residual = residual - stride * image
         return x0
 
 
@@ -899,93 +630,103 @@ def trajectory_denoiser(cfg: Settings, denoise: Denoise, given: Observations | N
     return posterior
 
 
-def predict(cfg: Settings, job: Job) -> None:
-    path = Path(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"))
-    saved = common.load_checkpoint(path, SCRIPT)
-    cfg = dataclasses.replace(cfg, **{key: saved["config"][key] for key in MODEL_KEYS})
-    norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
-    model = Denoiser(cfg, norms).to(job.device).requires_grad_(False)
-    model.load_state_dict(saved["ema"])
-    norm, conditional = norms["data"], "input" in norms
+@torch.inference_mode(False)  # guidance needs gradients, whatever the caller has turned off
+def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
+    """Members for each input of a conditional model, or a prior's trajectories."""
+    cfg = call.cfg
+    norm = model.norms["data"]
+    conditional = "input" in model.norms
+    if cfg.tile:
+        model.unet.check_tiles(cfg)
     if cfg.standardize:
         norm = dataclasses.replace(norm, std=norm.sample_std)
         say("standardize is on: outputs carry the mean amplitude of the training samples")
 
-    fields, count, (channels, *grid) = None, cfg.length, norm.never_seen.shape
-    require(cfg.input or not conditional, "this model is conditional; give input=FILE")
-    if cfg.input is not None:
-        role, transform = ("input", cfg.input_transform) if conditional else ("data", cfg.transform)
-        fields = Fields("input", cfg.input, cfg.ndim, len(norms[role].mean))
-        Normalization.fit(fields, transform, cfg.log_epsilon).report(fields)
-        count, grid = len(fields), list(fields.grid)
-        if conditional:
-            plain = cfg.factor == cfg.time_factor == 1 and not np.any(cfg.obs_noise)
-            require(plain, "factor, time_factor and obs_noise are for a sequence prior; drop them")
-        else:
-            linked = cfg.markov_order or cfg.time_factor == 1
-            require(linked, "time_factor needs a model trained with markov_order of 1 or more")
-            count, grid = (count - 1) * cfg.time_factor + 1, [side * cfg.factor for side in grid]
-    absent = norm.never_seen
-    if absent.shape != (channels, *grid):
-        other = f"input and factor give a grid of {tuple(grid)}, not the trained {absent.shape[1:]}"
-        require(not cfg.static_channels, f"{other}, which static_channels ties this model to")
-        if absent.any():
-            say(f"{other}: the training data's mask is not applied")
-        absent = np.zeros((channels, *grid), bool)
-    present = torch.from_numpy(~absent).to(job.device)
+    fields = None
+    count = cfg.length
+    grid = norm.never_seen.shape[1:]
+    if conditional:
+        plain = cfg.factor == cfg.time_factor == 1 and not np.any(cfg.obs_noise)
+        require(plain, "factor, time_factor and obs_noise are for a sequence prior; drop them")
+    if conditional or cfg.input is not None:
+        fields = call.open_input(model.norms.get("input", norm))
+        linked = cfg.markov_order or cfg.time_factor == 1
+        require(linked, "time_factor needs a model trained with markov_order of 1 or more")
+        count = (len(fields) - 1) * cfg.time_factor + 1
+        grid = tuple(side * cfg.factor for side in fields.grid)
+    tied = f"static_channels ties this model to the grid {norm.never_seen.shape[1:]}, not {grid}"
+    require(grid == norm.never_seen.shape[1:] or not cfg.static_channels, tied)
+    present = torch.from_numpy(~norm.absent(grid)).to(call.job.device)
     observations = None
     if fields and not conditional:
         y = np.stack([fields.read(row) for row in range(len(fields))])
         observations = Observations(cfg, y, norm, present)
 
     def denoise(x: Tensor, sigma: float, known: Tensor, condition: Tensor | None = None) -> Tensor:
-        with job.autocast():
+        with call.job.autocast():
             x0 = model(x, x.new_full((len(x),), sigma), condition, cfg.wraps, cfg.tile)
         return x0 * known  # missing cells were 0 in training, and had no loss
 
     def draw(denoiser: Denoise, like: Tensor, piece: range) -> Tensor:
         def counted(x: Tensor, sigma: float) -> Tensor:
             bar.update()
-            return denoiser(x, sigma)
+            return denoiser(x, sigma).detach()
 
         return sample(cfg, counted, like, [noise_seed(cfg, PREDICT, index) for index in piece])
 
+    call.begin((count, *present.shape))
     members = cfg.members or 1
-    shape = (*([members] if cfg.members else []), count, channels, *grid)
-    output = common.Output(Path(cfg.output or Path(cfg.run_dir, "prediction.npy")), shape, fields)
-    if job.rank == 0:
-        output.create()
-    dist.barrier()
-
     most = cfg.micro_batch or cfg.batch_size
-    pieces = job.share(members * count, most) if conditional else job.share(members, 1)
-    bar = common.progress_bar("sampling", len(pieces) * cfg.sample_steps)
-    for piece in pieces:
-        if fields and conditional:
-            rows = norms["input"].encode(np.stack([fields.read(index % count) for index in piece]))
-            condition = torch.from_numpy(rows).to(job.device)
-            known = present & ~condition.isnan().all(dim=1, keepdim=True)
-            given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
-            x = draw(given, known, piece)
-        else:
-            known, like = present, present.expand(1, max(count, cfg.window), *present.shape)
-            prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
-            x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[:, :count]
-        require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
-        for index, block in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):
-            output.write(index, norm.decode(block))
+    pieces = call.job.share(members * count, most) if conditional else call.job.share(members, 1)
+    with common.progress_bar("sampling", len(pieces) * cfg.sample_steps) as bar:
+        for piece in pieces:
+            if fields and conditional:
+                rows = np.stack([fields.read(index % count) for index in piece])
+                condition = torch.from_numpy(model.norms["input"].encode(rows)).to(present.device)
+                known = present & ~condition.isnan().all(dim=1, keepdim=True)
+                given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
+                x = draw(given, known, piece)
+            else:
+                known = present
+                like = present.expand(1, max(count, cfg.window), *present.shape)
+                prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
+                x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[0, :count]
+                piece = range(piece.start * count, (piece.start + 1) * count)
+            require(
+                x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps"
+            )
+            for index, field in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):
+                call.write(index, norm.decode(field))
 
-    bar.close()
-    dist.barrier()
-    if job.rank == 0:
-        output.finish()
+
+@torch.inference_mode(False)
+def load(path: str | Path, device: str | torch.device = "cpu") -> Denoiser:
+    """The averaged model of a run folder or a checkpoint, for `generate`."""
+    cfg, saved = common.open_checkpoint(path, Settings)
+    with torch.random.fork_rng(devices=[]):
+        model = Denoiser(cfg, common.norms_in(saved))
+    common.load_weights(model, saved["ema"])
+    return model.requires_grad_(False).eval().to(device)
+
+
+def generate(model: Denoiser, x: Any = None, **keys: Any) -> Any:
+    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
+    return common.generate(draw_ensemble, model, MODEL_KEYS, x, keys)
+
+
+def predict(cfg: Settings, job: Job) -> None:
+    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
+    common.predict(draw_ensemble, model, MODEL_KEYS, cfg, job)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
         command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
         job = join_job(cfg, training=command == "train")
-        (train if command == "train" else predict)(cfg, job)
+        if command == "train":
+            train(cfg, job, common.command_line_keys())
+        else:
+            predict(cfg, job)
         dist.destroy_process_group()
 
 

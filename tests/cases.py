@@ -63,10 +63,20 @@ def with_files(settings, change):
     return change(settings) if str(settings).endswith(".npy") else settings
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="session", params=CASES)
 def case(request, tmp_path_factory):
-    """A script, its settings, and one finished run of them."""
-    folder, rng = tmp_path_factory.mktemp("loop"), np.random.default_rng(0)
+    """Each script, its settings, and one finished run of them."""
+    return prepare(request.param, tmp_path_factory.mktemp("case"))
+
+
+@pytest.fixture(scope="session")
+def solo(tmp_path_factory):
+    """One script, for what common.py does alike for all."""
+    return prepare("train_score", tmp_path_factory.mktemp("solo"))
+
+
+def prepare(module, folder):
+    rng = np.random.default_rng(0)
     for split, count in (("train", 11), ("valid", 7)):
         x = rng.standard_normal((count, 2, 11, 13)).cumsum(-1)
         np.save(folder / f"{split}_input.npy", x + rng.standard_normal(x.shape))
@@ -78,10 +88,10 @@ def case(request, tmp_path_factory):
     def located(settings):
         return with_files(settings, lambda name: str(folder / name))
 
-    loss, training, predicting = CASES[request.param]
+    loss, training, predicting = CASES[module]
     case = SimpleNamespace(
-        module=request.param,
-        script=f"{request.param}.py",
+        module=module,
+        script=f"{module}.py",
         loss=loss,
         settings=located(COMMON | training),
         predicting=located(predicting | {"input": "valid_input.npy"})

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from cases import case  # noqa: F401
+from cases import case, solo  # noqa: F401
 
 torch.set_num_threads(1)
 

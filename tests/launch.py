@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import importlib.util
 import io
+import itertools
 import json
 import os
 import signal
@@ -13,7 +15,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -32,7 +36,6 @@ def words(settings):
 
 def call(module, *arguments, status=0, **settings):
     """Run a module's `main` in this process, which is quick, and return what it printed."""
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     argv = [f"{module}.py", *map(str, arguments), *words(settings)]
     out, err, code = Terminal(), Terminal(), 0
     try:
@@ -46,8 +49,6 @@ def call(module, *arguments, status=0, **settings):
     except SystemExit as stop:
         code = stop.code
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     assert code == status, out.getvalue() + err.getvalue()
@@ -65,7 +66,7 @@ def running(script, *arguments, ranks=None, options=(), fork=False, **settings):
         if fork:
             launcher += ["-c", "import torch._dynamo, torch.distributed.run as run; run.main()"]
             launcher += ["--start-method=fork", "--run-path"]
-            environment = ENVIRONMENT | {"PYTHONPATH": str((ROOT / script).parent)}
+            environment = ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
         else:
             launcher += ["-m", "torch.distributed.run"]
         launcher += [f"--nproc_per_node={ranks}"]
@@ -120,8 +121,43 @@ def checkpoint(run_dir, name="checkpoint.pt"):
 
 
 def assert_same_run(first, second):
-    """Bit for bit: the log, the weights, their average and the optimizer."""
-    assert metrics(first) == metrics(second)
-    a, b = checkpoint(first), checkpoint(second)
-    for key in ("step", "model", "ema", "optimizer", "discriminator"):
-        torch.testing.assert_close(a.get(key), b.get(key), rtol=0, atol=0)
+    """Bit for bit: the log, and all that the checkpoint holds but its settings."""
+    assert metrics(first) and metrics(first) == metrics(second)
+    a = checkpoint(first)
+    b = checkpoint(second)
+    assert a.pop("bands", None) == b.pop("bands", None)
+    assert a["optimizer"] and a["ema"]
+    del a["config"], b["config"]
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_same_losses(first, second):
+    assert metrics(first)
+    for a, b in zip(metrics(first), metrics(second), strict=True):
+        assert a == pytest.approx(b, rel=1e-4)
+
+
+def intercept(case, monkeypatch, calls, change):
+    """Pass the loss through `change` at some of its calls."""
+    module = importlib.import_module(case.module)
+    compute = getattr(module, case.loss)
+    count = itertools.count(1)
+
+    def intercepted(*args, **kwargs):
+        loss = compute(*args, **kwargs)
+        return tree_map(change, loss) if next(count) in calls else loss
+
+    monkeypatch.setattr(module, case.loss, intercepted)
+
+
+def copy_of(script, name, *changes):
+    """Write a script under another name, with each (old, new) text replaced, and import it."""
+    text = Path(ROOT, script).read_text()
+    for old, new in changes:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path(f"{name}.py").write_text(text)
+    spec = importlib.util.spec_from_file_location(name, f"{name}.py")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

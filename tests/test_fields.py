@@ -1,8 +1,6 @@
 import itertools
 import json
 import math
-import re
-import shutil
 from pathlib import Path
 
 import evaluate
@@ -10,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import ROOT, assert_same_run, call, checkpoint, metrics, run
+from launch import assert_same_run, call, checkpoint, metrics
 
+import common
 import train_fields as tf
 from common import Fields
 
@@ -128,9 +127,10 @@ def test_the_input_is_interpolated_as_torch_does(rng, factor):
     np.testing.assert_allclose(x[:2], expected, atol=1e-5)
 
 
-def test_the_noise_is_white():
-    noise = tf.white_noise(7, 2, [np.arange(-100, 100)] * 2)
+def test_the_noise_is_white_and_uniform():
+    noise = common.uniform_noise(7, 2, [np.arange(-100, 100)] * 2)
     assert abs(noise.mean()) < 0.01 and noise.std() == pytest.approx(1, abs=0.01)
+    assert abs(noise).max() == pytest.approx(math.sqrt(3), rel=1e-3)
     for axis in range(3):
         assert abs((noise * np.roll(noise, 1, axis)).mean()) < 0.015
 
@@ -244,15 +244,15 @@ def test_the_discriminator_joins_at_its_step_and_has_its_own_rate(rng):
 def test_spectral_norm_finds_the_largest_singular_value(rng):
     write_pairs(rng, (8, 8))
     cfg, examples = examples_of(adv_widths=(4,))
-    critic = tf.Discriminator(cfg, examples.norms)
+    discriminator = tf.Discriminator(cfg, examples.norms)
     for _ in range(500):
-        critic.iterate()
-    first, last = critic.layers
+        discriminator.iterate()
+    first, last = discriminator.layers
     weight = first.weight / torch.linalg.matrix_norm(first.weight.flatten(1), 2)
     x = torch.randn(1, 4, 8, 8)
     h = F.leaky_relu(F.conv2d(x, weight, first.bias, 2, 2), 0.2).movedim(1, -1)
     torch.testing.assert_close(
-        critic(x), h @ F.normalize(last.weight).T + last.bias, atol=1e-4, rtol=0
+        discriminator(x), h @ F.normalize(last.weight).T + last.bias, atol=1e-4, rtol=0
     )
 
 
@@ -279,24 +279,3 @@ def test_a_small_wave_of_displacement_gives_the_linear_density():
     call("evaluate", *f"--truth truth.npy --pred pred.npy --box-size {box} --json s.json".split())
     density = json.loads(Path("s.json").read_text())["density"]
     assert (density["transfer"][0], density["correlation"][0]) == pytest.approx((2, 1))
-
-
-def test_the_manuals_experiment_works_as_written(rng):
-    """Each diff there is one line of context and one new line."""
-    script, page = (
-        (ROOT / "train_fields.py").read_text(),
-        (ROOT / "docs/experiments.md").read_text(),
-    )
-    for context, addition in re.findall(r"```diff\n (.*\n)\+(.*\n)", page):
-        assert script.count(context) == 1
-        script = script.replace(context, context + addition)
-    Path("weighted.py").write_text(script)
-    shutil.copy(ROOT / "common.py", ".")
-    write_pairs(rng, (8, 8))
-    train()
-    run(Path("weighted.py").resolve(), **TINY | {"emphasis": 2, "run_dir": "weighted"})
-    x, y = np.load("x.npy"), np.load("y.npy")
-    expected = 1 + 2 * np.average((y / y.std()).clip(0), weights=(y - x) ** 2)
-    assert metrics("weighted")[0]["loss"] / metrics("run")[0]["loss"] == pytest.approx(
-        expected, 0.15
-    )

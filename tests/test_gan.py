@@ -112,14 +112,17 @@ def test_the_loss_is_the_weighted_sum_and_every_term_has_a_gradient(settings):
             torch.testing.assert_close(checkpoint(key)["model"], checkpoint("run")["model"])
 
 
-def test_one_backward_pass_gives_each_player_its_own_gradient(settings):
+def test_one_backward_pass_gives_each_network_its_own_gradient(settings):
     cfg = common.build(tg.Settings, settings)
     bands, examples, _ = tg.load_data(cfg, {})
-    model, critic = tg.Translator(cfg, bands), tg.Discriminators(cfg, bands)
+    model, discriminator = tg.Translator(cfg, bands), tg.Discriminators(cfg, bands)
     model.fit_skips(examples)
-    players = tg.Players(model, model, critic, critic)
-    terms = tg.translation_losses(cfg, players, examples.batch(0, [0, 1]), torch.device("cpu"))
-    for network, own in ((model, terms["loss"]), (critic, terms["adv_real"] + terms["adv_fake"])):
+    networks = (model, model, discriminator, discriminator)
+    terms = tg.translation_losses(cfg, networks, examples.batch(0, [0, 1]), torch.device("cpu"))
+    for network, own in (
+        (model, terms["loss"]),
+        (discriminator, terms["adv_real"] + terms["adv_fake"]),
+    ):
         weights = [weight for weight in network.parameters() if weight.requires_grad]
         joint = torch.autograd.grad(sum(terms.values()).sum(), weights, retain_graph=True)
         torch.testing.assert_close(
@@ -157,7 +160,7 @@ def test_tiles_leave_no_seam_and_holes_stay(settings, rng, periodic):
 
 
 def test_the_latents_noise_is_standard_normal():
-    noise = tg.white_noise(3, 4, [np.arange(100)] * 2).numpy()
+    noise = tg.normal_noise(3, 4, [np.arange(100)] * 2).numpy()
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     for axis in range(3):
         assert abs((noise * np.roll(noise, 1, axis)).mean()) < 0.02

@@ -21,7 +21,8 @@ def shell(*command):
 
 def build_wheel():
     """From a copy, so that the build leaves nothing in the checkout."""
-    shutil.copytree(ROOT / "tools", "source/tools")
+    for folder in ("tools", "benchmarks"):
+        shutil.copytree(ROOT / folder, f"source/{folder}")
     for path in (*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"):
         shutil.copy(path, "source")
     shell(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./source")
@@ -32,6 +33,7 @@ def test_the_wheel_holds_every_script_and_every_command():
     names = set(zipfile.ZipFile(build_wheel()).namelist())
     assert {f"{module}.py" for module in (*CASES, "common")} <= names
     assert {entry.split(":")[0].replace(".", "/") + ".py" for entry in COMMANDS.values()} <= names
+    assert "field_emulator_tools/benchmarks/speed.py" in names
 
 
 @pytest.mark.slow

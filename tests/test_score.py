@@ -50,6 +50,9 @@ def test_wrap_around_is_circular_padding(wraps):
     pads = [int(wrap) for wrap in wraps[::-1] for _ in "ab"]
     torch.testing.assert_close(score.WrapAround.apply(x, wraps), F.pad(x, pads, "circular"))
     assert torch.autograd.gradcheck(score.WrapAround.apply, (x, wraps))
+    wider = np.pad(x.detach(), [(0, 0)] * 2 + [(2 * wrap,) * 2 for wrap in wraps], "wrap")
+    np.testing.assert_array_equal(score.WrapAround.apply(x, wraps, 2).detach(), wider)
+    assert torch.autograd.gradcheck(score.WrapAround.apply, (x, wraps, 2))
 
 
 def test_the_network_commutes_with_shifts_along_periodic_axes_only():
@@ -285,7 +288,7 @@ def test_a_conditional_model_learns_and_samples_larger_boxes(rng):
     np.testing.assert_array_equal(
         predict(input="larger.npy", members=8, sample_steps=32, input_noise=9), x
     )
-    assert "give input" in call("train_score", "predict", run_dir="run", status=2).err
+    assert "give input=FILE" in call("train_score", "predict", run_dir="run", status=2).err
 
 
 def test_standardized_samples_come_out_with_the_mean_amplitude(rng):

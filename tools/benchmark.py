@@ -38,11 +38,10 @@ from typing import Any
 import torch
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from bench_memory import activations, memory
-from bench_peers import quality, sampling
-from bench_skill import bands, boxes, rain, superres, t2m, wiener
-from bench_speed import pipeline, published, ranks, throughput
-
+from benchmarks.memory import activations, memory
+from benchmarks.peers import quality, sampling
+from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
+from benchmarks.speed import pipeline, published, ranks, throughput
 from common import exit_on_bad_input
 
 

@@ -7,7 +7,7 @@
     python tools/convert.py prediction.npy --like data/wind/valid.npy --output wind.nc
 
 Each NAME.npy is float32 (N, C, *grid), in order of time, with NaN where it is missing. Beside it,
-NAME.coords.nc keeps the names, units and coordinates for the way back. See docs/own-data.md.
+NAME.coords.nc keeps the names, units and coordinates for the way back. See docs/tools.md.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+from grids import fine_centres, linear
+
 import common
 from common import Array, Fields, InputError, Normalization, require
 
@@ -51,7 +53,8 @@ def load_xarray() -> Any:
 def open_variables(path: Path) -> dict[str, DataArray]:
     """Lazily, by name. One in a group is called group/name."""
     require(path.exists(), f"no file {path}; check the path")
-    xarray, engine = load_xarray(), "zarr" if path.is_dir() else "netcdf4"
+    xarray = load_xarray()
+    engine = "zarr" if path.is_dir() else "netcdf4"
     try:
         groups = xarray.open_groups(
             path, engine=engine, cache=False, decode_coords="all", decode_timedelta=False
@@ -165,7 +168,8 @@ def warn_of_gaps(times: Array) -> None:
 def read_step(step: Step, args: argparse.Namespace) -> Array:
     """(channels, *grid), in physical units."""
     variable = step.variable if step.position is None else step.variable[step.position]
-    x, ndim = variable.values, len(step.variable.encoding["grid"])
+    x = variable.values
+    ndim = len(step.variable.encoding["grid"])
     require(x.dtype.kind in "biuf", f"{variable.name} holds {x.dtype}, not real numbers")
     missing = np.isin(x.astype(np.float32), np.array([UNWRITTEN, *args.missing], np.float32))
     x = np.where(missing, np.nan, x) * args.scale + args.offset
@@ -175,7 +179,8 @@ def read_step(step: Step, args: argparse.Namespace) -> Array:
 def describe(steps: dict[str, list[Step]], times: Array, units: str | None) -> Dataset:
     """The coordinates, and for each variable a stand-in with its attributes and other axes."""
     first = next(iter(steps.values()))[0].variable
-    grid, described = first.encoding["grid"], load_xarray().Dataset()
+    grid = first.encoding["grid"]
+    described = load_xarray().Dataset()
     for name, (step, *_) in steps.items():
         variable = step.variable if step.position is None else step.variable[0]
         others = variable.dims[: -len(grid)]
@@ -257,11 +262,7 @@ def to_npy(args: argparse.Namespace) -> None:
 def refine(values: Array, axis: int, factor: int, circular: bool) -> Array:
     """The centres of `factor` cells in each, linearly. Longitudes may jump by 360."""
     line = np.unwrap(values, period=360, axis=axis) if circular else values
-    count = values.shape[axis]
-    places = (np.arange(count * factor) + 0.5) / factor - 0.5
-    below = np.floor(places).astype(int).clip(0, count - 2)
-    left, right = (line.take(below + i, axis).astype(np.float64) for i in (0, 1))
-    fine = left + (right - left) * (places - below).reshape(-1, *[1] * (values.ndim - axis - 1))
+    fine = linear(line.astype(np.float64), axis, fine_centres(values.shape[axis], factor), "extend")
     return fine + (values - line).repeat(factor, axis)
 
 
@@ -287,7 +288,8 @@ def refined(described: Dataset, factors: dict[str, int], time_factor: int) -> Da
 def to_netcdf(source: Path, like: Path, path: Path) -> None:
     require(path and path.suffix == ".nc", "give --output FILE.nc")
     require(not path.exists(), f"{path} exists; remove it, or choose another name")
-    sidecar, x = like.with_suffix(".coords.nc"), common.open_array(str(source))
+    sidecar = like.with_suffix(".coords.nc")
+    x = common.open_array(str(source))
     require(sidecar.exists(), f"no {sidecar}; --like takes a .npy file that this tool wrote")
     described = load_xarray().load_dataset(sidecar, decode_timedelta=False)
     names, sides = json.loads(described.attrs["layout"]).values()
@@ -302,7 +304,8 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
     require(whole and (count, channels) == ((shape[0] - 1) * time_factor + 1, shape[1]), unlike)
     common.require_space(path, 4 * x.size)
 
-    coordinates, leading = refined(described, factors, time_factor), ["time"]
+    coordinates = refined(described, factors, time_factor)
+    leading = ["time"]
     if x.ndim > len(shape):
         leading.insert(0, "member")
         coordinates["member"] = ("member", np.arange(len(x)), {"standard_name": "realization"})
@@ -340,7 +343,8 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
 
 
 def suspicions(fields: Fields) -> list[str]:
-    norm, found = Normalization.fit(fields), []
+    norm = Normalization.fit(fields)
+    found = []
     norm.report(fields)
     *sides, last = fields.grid
     if last <= 16 and 2 * last <= min(fields.channels, *sides):
@@ -351,10 +355,8 @@ def suspicions(fields: Fields) -> list[str]:
         found.append(f'{alike}; if so, give "layout": "NX", or save (T, 1, *grid)')
 
     # The range that is left without each channel's lowest and highest value.
-    axes, (low, high) = (
-        tuple(range(1, 1 + len(fields.grid))),
-        np.full((2, *norm.mean.shape), np.nan),
-    )
+    axes = tuple(range(1, 1 + len(fields.grid)))
+    low, high = np.full((2, *norm.mean.shape), np.nan)
     for row, slab in itertools.product(range(len(fields)), fields.slabs()):
         x = fields.read(row, slab)
         x[(x == norm.minimum) | (x == norm.maximum)] = np.nan

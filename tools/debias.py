@@ -18,7 +18,7 @@ import numpy as np
 from tqdm import tqdm
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from holdout import block_means
+from grids import block_means
 
 from common import (
     Array,
@@ -36,7 +36,8 @@ MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of r
 
 def quantiles(series: Array, levels: Array) -> Array:
     """Each cell's quantiles of a series (T, ...) at its own levels (n, ...), without NaN."""
-    ordered, count = np.sort(series, axis=0), (~np.isnan(series)).sum(0)
+    ordered = np.sort(series, axis=0)
+    count = (~np.isnan(series)).sum(0)
     last = (count - 1).clip(0)
     place = (levels * count - 0.5).clip(0, last)
     below = place.astype(int)
@@ -58,7 +59,8 @@ def quantile_delta_mapping(
         )
     ranks = np.lexsort([noise, projected], axis=0).argsort(axis=0)
     levels = (ranks + 0.5) / (~np.isnan(projected)).sum(0).clip(1)
-    observed, past = quantiles(reference, levels), quantiles(historical, levels)
+    observed = quantiles(reference, levels)
+    past = quantiles(historical, levels)
     if trace is None:
         return observed + projected - past
     ratio = np.maximum(projected, trace / 2) / np.maximum(past, trace / 2)
@@ -75,7 +77,8 @@ def debias(args: argparse.Namespace) -> None:
     reference = Fields("--reference", args.reference, 2)
     historical = Fields("--historical", args.historical, 2, reference.channels)
     projected = Fields("--input", args.input or args.historical, 2, reference.channels)
-    (rows, columns), factor = projected.grid, reference.grid[0] // projected.grid[0]
+    rows, columns = projected.grid
+    factor = reference.grid[0] // projected.grid[0]
     nested = historical.grid == projected.grid and reference.grid == (
         rows * factor,
         columns * factor,

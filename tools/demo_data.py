@@ -35,7 +35,11 @@ from tqdm import tqdm
 Array = NDArray[np.float64]
 
 # The fiducial cosmology of the Quijote simulations (arXiv 1909.05273), and their 128³ cell size.
-OMEGA_M, OMEGA_B, HUBBLE, N_S, SIGMA_8 = 0.3175, 0.049, 0.6711, 0.9624, 0.834
+OMEGA_M = 0.3175
+OMEGA_B = 0.049
+HUBBLE = 0.6711
+N_S = 0.9624
+SIGMA_8 = 0.834
 CELL = 1000 / 128  # Mpc/h
 SIDE = 32
 
@@ -43,7 +47,9 @@ SIDE = 32
 def transfer_function(k: Array) -> Array:
     """Eisenstein & Hu (astro-ph/9709112, equations 2 to 24), with baryon wiggles; k in h/Mpc."""
     k = k * HUBBLE
-    matter, baryons, theta = OMEGA_M * HUBBLE**2, OMEGA_B * HUBBLE**2, 2.7255 / 2.7
+    matter = OMEGA_M * HUBBLE**2
+    baryons = OMEGA_B * HUBBLE**2
+    theta = 2.7255 / 2.7
     f_b = OMEGA_B / OMEGA_M
     f_c = 1 - f_b
 
@@ -56,7 +62,8 @@ def transfer_function(k: Array) -> Array:
     growth = (math.sqrt(1 + r_drag) + math.sqrt(r_drag + r_eq)) / (1 + math.sqrt(r_eq))
     horizon = 2 / (3 * k_eq) * math.sqrt(6 / r_eq) * math.log(growth)
     k_silk = 1.6 * baryons**0.52 * matter**0.73 * (1 + (10.4 * matter) ** -0.95)
-    q, ks = k / (13.41 * k_eq), k * horizon
+    q = k / (13.41 * k_eq)
+    ks = k * horizon
 
     def pressureless(alpha: float, beta: float) -> Array:
         log = np.log(math.e + 1.8 * beta * q)
@@ -106,7 +113,8 @@ def growth(a: float) -> tuple[float, float]:
 
 def wavevectors(side: int) -> Tensor:
     """(3, side, side, side // 2 + 1), in radians per cell."""
-    full, half = torch.fft.fftfreq(side), torch.fft.rfftfreq(side)
+    full = torch.fft.fftfreq(side)
+    half = torch.fft.rfftfreq(side)
     return 2 * math.pi * torch.stack(torch.meshgrid(full, full, half, indexing="ij"))
 
 
@@ -173,12 +181,15 @@ def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
     zeldovich = torch.fft.irfftn(spectrum, dim=(1, 2, 3)).flatten(1)
     times = np.linspace(0.1, 1, steps + 1)
     d, g = growth(times[0])
-    displacement, momentum = d * zeldovich, g * zeldovich
+    displacement = d * zeldovich
+    momentum = g * zeldovich
     for start, end in itertools.pairwise(times):
-        d_next, g_next = growth(end)[0], growth((start + end) / 2)[1]
+        d_next = growth(end)[0]
+        g_next = growth((start + end) / 2)[1]
         momentum = momentum + (g_next - g) / d * pull(displacement)
         displacement = displacement + (d_next - d) / g_next * momentum
-        d, g = d_next, g_next
+        d = d_next
+        g = g_next
     return {
         "linear": linear[None],
         "density": deposit(*cloud_in_cell(lattice + displacement, side), side)[None],
@@ -193,8 +204,10 @@ def kolmogorov_flow(vorticity: Tensor, forcing: float = 1.0) -> Iterator[Tensor]
     Navier-Stokes with a sin(4y) body force, viscosity 0.005 and drag 0.1. The temperature relaxes
     to a cosine in y. Pseudo-spectral, with the two-thirds rule and fourth-order Runge-Kutta.
     """
-    n, dt = vorticity.shape[-1], 0.02
-    kx, ky = n * torch.fft.fftfreq(n)[:, None], n * torch.fft.rfftfreq(n)[None]
+    n = vorticity.shape[-1]
+    dt = 0.02
+    kx = n * torch.fft.fftfreq(n)[:, None]
+    ky = n * torch.fft.rfftfreq(n)[None]
     k2 = kx**2 + ky**2
     resolved = (kx.abs() < n / 3) & (ky < n / 3)
     y = (2 * math.pi * torch.arange(n) / n).expand(n, n)
@@ -224,7 +237,8 @@ def rain_field(rng: np.random.Generator, side: int = 64) -> Tensor:
     """(1, side, side): a log-normal field less a threshold, drawn out along a random front."""
     ky, kx = np.meshgrid(*[np.fft.fftfreq(2 * side)] * 2, indexing="ij")
     angle = rng.uniform(0, math.pi)
-    along, across = kx * np.cos(angle) + ky * np.sin(angle), ky * np.cos(angle) - kx * np.sin(angle)
+    along = kx * np.cos(angle) + ky * np.sin(angle)
+    across = ky * np.cos(angle) - kx * np.sin(angle)
     amplitude = ((1.5 * along) ** 2 + across**2 + 0.02**2) ** -0.9
     modes = np.fft.fft2(rng.standard_normal(kx.shape)) * amplitude / np.sqrt(np.mean(amplitude**2))
     gaussian = np.fft.ifft2(modes).real[None, :side, :side]  # a corner, so it is not periodic
@@ -248,8 +262,10 @@ def scene(rng: np.random.Generator, side: int = 32) -> dict[str, Array]:
     modes = np.fft.fft2(rng.standard_normal((6, *k.shape))) * amplitude
     maps = np.fft.ifft2(modes).real[:, :side, :side] / np.sqrt(np.mean(amplitude**2))
     leaves, lakes, clouds, greenness, dampness, humidity = maps
-    cover, water = 1 / (1 + np.exp(-2 * leaves)), 1 / (1 + np.exp(6 - 6 * lakes))
-    depth, um = np.expm1(1.5 * (clouds - 0.3)).clip(0), np.array([*BANDS.values()])[:, None, None]
+    cover = 1 / (1 + np.exp(-2 * leaves))
+    water = 1 / (1 + np.exp(6 - 6 * lakes))
+    depth = np.expm1(1.5 * (clouds - 0.3)).clip(0)
+    um = np.array([*BANDS.values()])[:, None, None]
 
     def bump(centre: float, width: float) -> Array:
         return np.exp(-(((um - centre) / width) ** 2))

@@ -4,11 +4,10 @@
 
 The truth is a data source as in config.json. The prediction is a .npy file of the same shape, with
 or without a leading axis of members. Cells that are NaN in either are left out of both.
-docs/evaluation.md defines each score.
+docs/tools.md defines each score.
 """
 
 import argparse
-import functools
 import itertools
 import json
 import math
@@ -20,7 +19,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from holdout import block_means
+from grids import block_means, shells, spectra
 
 from common import Array, Fields, InputError, exit_on_bad_input, parse_value, require
 
@@ -39,39 +38,12 @@ def fair_crps(members: Array, truth: Array) -> Array:
 
 def rank_counts(members: Array, truth: Array) -> Array:
     """How often the truth (n,) takes each rank among members (M, n); a tie is shared evenly."""
-    below, tied, bins = (members < truth).sum(0), (members == truth).sum(0), len(members) + 2
+    below = (members < truth).sum(0)
+    tied = (members == truth).sum(0)
+    bins = len(members) + 2
     share = 1 / (tied + 1)
     changes = np.bincount(below, share, bins) - np.bincount(below + tied + 1, share, bins)
     return changes.cumsum()[:-1]
-
-
-@functools.cache
-def shells(grid: tuple[int, ...]) -> tuple[Array, Array]:
-    """Each Fourier mode's shell, and the shells' mean |k| in cycles per cell, up to Nyquist.
-
-    Shells are one fundamental of the shortest side wide. Shell 0 holds the modes that go unused.
-    """
-    k = np.sqrt(sum(f**2 for f in np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"))).ravel()
-    shell = np.floor(k * min(grid) + 0.5).astype(int)
-    shell[shell > min(grid) // 2] = 0
-    return shell, (np.bincount(shell, k) / np.bincount(shell))[1:]
-
-
-def spectra(members: Array, truth: Array, periodic: bool) -> Array:
-    """The power of the members, of the truth, and their cross power: (3, shells).
-
-    White noise of variance 1 has power 1. NaN cells take the mean, and a field that is not periodic
-    is tapered by a Hann window, so that its edges leak no power to small scales.
-    """
-    axes, known = tuple(range(1, members.ndim)), ~np.isnan(truth)
-    tapers = [np.ones(n) if periodic else np.hanning(n + 2)[1:-1] for n in truth.shape]
-    window = functools.reduce(np.multiply.outer, tapers) * known
-    fields = np.concatenate([members, truth[None]])
-    anomaly = np.nan_to_num(fields - np.nanmean(fields, axes, keepdims=True))
-    modes = np.fft.fftn(anomaly * window, axes=axes) / np.sqrt((window**2).sum())
-    a, b, shell = modes[:-1], modes[-1], shells(truth.shape)[0]
-    products = (np.abs(a) ** 2).mean(0), np.abs(b) ** 2, (a * b.conj()).real.mean(0)
-    return np.array([(np.bincount(shell, p.ravel()) / np.bincount(shell))[1:] for p in products])
 
 
 def ssim(a: Array, b: Array, data_range: float) -> Array:
@@ -83,10 +55,13 @@ def ssim(a: Array, b: Array, data_range: float) -> Array:
             x = sliding_window_view(x, side, axis).mean(-1)
         return x
 
-    mean_a, mean_b, n = local_mean(a), local_mean(b), math.prod(sides)
+    mean_a = local_mean(a)
+    mean_b = local_mean(b)
+    n = math.prod(sides)
     variances = (local_mean(a * a + b * b) - mean_a**2 - mean_b**2) * n / max(n - 1, 1)
     covariance = (local_mean(a * b) - mean_a * mean_b) * n / max(n - 1, 1)
-    c1, c2 = (0.01 * data_range) ** 2, (0.03 * data_range) ** 2
+    c1 = (0.01 * data_range) ** 2
+    c2 = (0.03 * data_range) ** 2
     luminance = (2 * mean_a * mean_b + c1) / (mean_a**2 + mean_b**2 + c1)
     index = luminance * (2 * covariance + c2) / (variances + c2)
     return index[~np.isnan(index)]
@@ -112,7 +87,8 @@ def patch_pairs(members: Array, truth: Array, count: int, rng: np.random.Generat
 def pooled_moments(members: Array, truth: Array, side: int) -> Array:
     """The sums of products of (1, a, b), where a and b are block means of members and truth."""
     whole: Any = (..., *[slice(n - n % side) for n in truth.shape])
-    a, b = block_means(members[None][whole], side), block_means(truth[None, None][whole], side)
+    a = block_means(members[None][whole], side)
+    b = block_means(truth[None, None][whole], side)
     terms = np.stack(np.broadcast_arrays(1, a, b)).reshape(3, -1)
     terms = terms[:, ~np.isnan(terms).any(0)]
     return terms @ terms.T
@@ -122,23 +98,31 @@ def score_channel(
     pred: Array, truth: Fields, channel: int, periodic: bool, wet: float, pool: int
 ) -> Scores:
     """Score members (M, N, C, *grid), one sample at a time."""
-    m, rng = len(pred), np.random.default_rng(0)
-    low, high = math.nan, math.nan
+    m = len(pred)
+    rng = np.random.default_rng(0)
+    low = math.nan
+    high = math.nan
     for row in range(len(truth)):
         y = truth.read(row)[channel]
-        low, high = np.fmin(low, np.fmin.reduce(y, None)), np.fmax(high, np.fmax.reduce(y, None))
+        low = np.fmin(low, np.fmin.reduce(y, None))
+        high = np.fmax(high, np.fmax.reduce(y, None))
 
     totals: dict[str, Any] = {}
-    values, patches, keep = [], [], MOST_VALUES / pred[:, :, channel].size
+    values = []
+    patches = []
+    keep = MOST_VALUES / pred[:, :, channel].size
     for row in range(len(truth)):
-        x, y = pred[:, row, channel].astype(np.float64), truth.read(row)[channel]
+        x = pred[:, row, channel].astype(np.float64)
+        y = truth.read(row)[channel]
         require(not (np.isinf(x).any() or np.isinf(y).any()), f"sample {row} holds inf; use NaN")
         known = ~np.isnan(y) & ~np.isnan(x).any(0)
         if not known.any():
             continue
         x[:, ~known] = y[~known] = np.nan
-        xs, ys = x[:, known], y[known]
-        similarity, error = ssim(x, y, high - low), xs.mean(0) - ys
+        xs = x[:, known]
+        ys = y[known]
+        similarity = ssim(x, y, high - low)
+        error = xs.mean(0) - ys
         sums = {
             "cells": len(ys),
             "bias": error.sum(),
@@ -192,7 +176,8 @@ def cloud_in_cell(displacement: Array, box_size: float) -> Array:
     """The density over its mean, of particles moved by (ndim, *grid) from the cells' centres."""
     grid = displacement.shape[1:]
     position = np.indices(grid) + displacement * (grid[0] / box_size)
-    below, density = np.floor(position).astype(int), np.zeros(math.prod(grid))
+    below = np.floor(position).astype(int)
+    density = np.zeros(math.prod(grid))
     shares = (1 + below - position, position - below)
     for corner in itertools.product((0, 1), repeat=len(grid)):
         nodes = np.ravel_multi_index(
@@ -205,7 +190,8 @@ def cloud_in_cell(displacement: Array, box_size: float) -> Array:
 
 def score_density(pred: Array, truth: Fields, box_size: float) -> Scores:
     """Compare the densities that the first `ndim` channels give, as displacements."""
-    ndim, total = len(truth.grid), np.zeros(())
+    ndim = len(truth.grid)
+    total = np.zeros(())
     require(0 < box_size < math.inf, "--box-size must be above 0")
     require(truth.channels >= ndim, f"--box-size needs a displacement's {ndim} channels first")
     for row in range(len(truth)):
@@ -304,7 +290,8 @@ def draw(
         axes.set(title=title, xticks=[], yticks=[])
 
     power, ratios, ranks, *rest = bottom.subplots(1, 3 + bool(metrics))
-    k, label = scores["k"], "k, cycles per cell"
+    k = scores["k"]
+    label = "k, cycles per cell"
     power.loglog(k, scores["true_power"], "k", label="truth")
     power.loglog(k, scores["power"], "C1--", label="members")
     power.set(title="Power spectrum", xlabel=label)

@@ -18,38 +18,19 @@ from typing import Any
 import numpy as np
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+from grids import block_means, interpolate
+
 from common import Array, Fields, exit_on_bad_input, require
 
 MOST_VALUES = 2**27  # of the truth, unless one sample has more
-
-
-def block_means(x: Array, factor: int) -> Array:
-    """(N, C, *grid) to (N, C, *grid / factor): the mean of each block's known cells."""
-    blocks = x.reshape(*x.shape[:2], *[n for side in x.shape[2:] for n in (side // factor, factor)])
-    within = tuple(range(3, blocks.ndim, 2))
-    with np.errstate(invalid="ignore"):  # a block with no known cell is NaN
-        return np.nansum(blocks, within) / (~np.isnan(blocks)).sum(within)
-
-
-def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -> Array:
-    """Linear between the observed steps and the centres of the blocks, from the known ones."""
-    stack = np.stack([np.nan_to_num(y), ~np.isnan(y)])
-    places = {1: np.arange((len(y) - 1) * time_factor + 1) / time_factor}
-    for axis, side in enumerate(y.shape[2:], start=3):
-        places[axis] = (np.arange(side * factor) + 0.5) / factor - 0.5
-    for (axis, place), wrap in zip(places.items(), [False, *periodic], strict=True):
-        below = np.floor(place).astype(int)
-        left, right = (stack.take(below + i, axis, mode="wrap" if wrap else "clip") for i in (0, 1))
-        stack = left + (right - left) * (place - below).reshape(-1, *[1] * (stack.ndim - axis - 1))
-    with np.errstate(invalid="ignore"):
-        return stack[0] / stack[1]
 
 
 def require_same_scenes(x: Array, y: Array, source: list[str], target: list[str]) -> None:
     unpaired = "the two sensors' valid_data show different scenes, so there is no truth to score by"
     require(x[:, 0].shape == y[:, 0].shape, unpaired)
     for band in set(source) & set(target):
-        a, b = x[:, source.index(band)], y[:, target.index(band)]
+        a = x[:, source.index(band)]
+        b = y[:, target.index(band)]
         require(np.nanvar(a - b) <= 0.25 * np.nanvar(b), unpaired)
 
 
@@ -76,7 +57,8 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
         require_same_scenes(read("valid_input"), truth, source["bands"], target["bands"])
     if config.get("valid_input"):
         return {"truth": truth, "input": read("valid_input")}
-    factor, time_factor = config["factor"], config.get("time_factor", 1)
+    factor = config["factor"]
+    time_factor = config.get("time_factor", 1)
     require(factor <= min(truth.shape[2:]), f"factor={factor} exceeds the grid {truth.shape[2:]}")
     steps = (len(truth) - 1) // time_factor * time_factor + 1
     truth = truth[:steps, :, *[slice(side - side % factor) for side in truth.shape[2:]]]

@@ -1,0 +1,1 @@
+"""What measures the project. Run one with `python tools/benchmark.py NAME`."""

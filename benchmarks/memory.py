@@ -1,0 +1,62 @@
+"""The peak memory of training."""
+
+import contextlib
+import multiprocessing
+import re
+import resource
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.speed import drive, experiment, on_random_data, turn
+
+
+def peak_of_a_step(folder: Path, checkpointing: bool) -> dict[str, float]:
+    changes = {"batch_size": 1, "activation_checkpointing": checkpointing, "compile": False}
+    seconds: list[float] = []
+    with contextlib.redirect_stdout(sys.stderr):
+        script, cfg = on_random_data(folder, "score_quijote", 1, 128, 1, **changes)
+        drive(script, cfg, lambda _, __, batches: (next(batches) for _ in turn(seconds, 0)))
+    resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else resident
+    return {"gigabytes": peak / 1e9, "seconds": seconds[0]}
+
+
+def activations(folder: Path) -> dict[str, Any]:
+    """One box, each way in a new process: its whole peak on a CPU, the tensors' on a GPU."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        off, on = pool.map(peak_of_a_step, [folder] * 2, [False, True])
+    return {"without": off, "with": on, "ratio": on["gigabytes"] / off["gigabytes"]}
+
+
+def peak_anonymous(command: list[str], folder: Path) -> int:
+    """The peak of a process's RssAnon in bytes, which leaves out mapped files."""
+    peak = 0
+    with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
+            time.sleep(0.02)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return 1024 * peak
+
+
+def memory(folder: Path) -> dict[str, float]:
+    """Over an epoch of the larger set."""
+    peaks = []
+    rng = np.random.default_rng(0)
+    script = experiment("score")[0].__file__
+    for count in (400, 4000):
+        np.save(folder / "x.npy", rng.random((count, 1, 256, 256), np.float32))
+        train = f"train_data=x.npy run_dir=run{count} crop=32 widths=[16,32] samples=4000"
+        peaks.append(peak_anonymous([sys.executable, script, *train.split()], folder) / 2**20)
+    return {"mib_for_100_mib": peaks[0], "mib_for_1000_mib": peaks[1], "ratio": peaks[1] / peaks[0]}

@@ -1,0 +1,240 @@
+"""train_score.py beside other libraries' networks and samplers."""
+
+import functools
+import importlib
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import grids
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import common
+import train_score
+from benchmarks.speed import ENDLESS, drive, experiment, joined, now
+from common import Array, InputError, Normalization
+
+SECONDS = 15  # our training time
+PATIENCE = 4  # how many times as long a peer may take
+RATES = (1e-3, 3e-3, 1e-2)
+
+
+def peer(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f'{error}; run `pip install ".[bench]"` in the checkout') from None
+
+
+# Time to quality
+
+
+def diffusers_unet(width: int) -> nn.Module:
+    blocks = {"down_block_types": ["DownBlock2D"] * 3, "up_block_types": ["UpBlock2D"] * 3}
+    sizes = {"block_out_channels": [width, 2 * width, 2 * width], "layers_per_block": 1}
+    return peer("diffusers").UNet2DModel(
+        in_channels=1, out_channels=1, norm_num_groups=2, add_attention=False, **blocks, **sizes
+    )
+
+
+def monai_unet(width: int) -> nn.Module:
+    sizes = {"channels": [width, 2 * width, 2 * width], "num_head_channels": 2 * width}
+    return peer("monai.networks.nets").DiffusionModelUNet(
+        3, 2, 1, num_res_blocks=1, attention_levels=[False] * 3, norm_num_groups=2, **sizes
+    )
+
+
+class PeerDenoiser(nn.Module):
+    """A peer's network under EDM's preconditioning, in the place of train_score.Denoiser."""
+
+    def __init__(self, make: Callable[[], nn.Module], *_: Any) -> None:
+        super().__init__()
+        self.net = make()
+
+    def fit_components(self, _: Any) -> None:
+        """EDM's σ_data is one number, and the data is normalized."""
+
+    def forward(self, x: Tensor, sigma: Tensor, condition: Tensor | None, *_: Any) -> Tensor:
+        s = sigma.view(-1, *[1] * (x.ndim - 1))
+        c_in = (s**2 + 1).rsqrt()
+        h = c_in * x if condition is None else torch.cat([c_in * x, condition], dim=1)
+        h = self.net(h, 10 * sigma.log())  # their embeddings are made for steps up to 1,000
+        return c_in**2 * x + s * c_in * getattr(h, "sample", h)
+
+
+def learning_curve(folder: Path, name: str, lr: float, seconds: float) -> Array:
+    """(points, 2): training time, less that of validation, and the EMA's validation loss."""
+    changes = {
+        "lr": lr,
+        "warmup": 10,
+        "valid_every": 10**9,
+        "run_dir": tempfile.mkdtemp(dir=folder),
+    }
+    script, cfg = experiment(name, **ENDLESS | changes | {"micro_batch": None})
+    for key in ("valid_data", "valid_input"):
+        if getattr(cfg, key):
+            setattr(cfg, key, {"path": getattr(cfg, key), "rows": [0, 8 if cfg.ndim == 3 else 96]})
+    curve = [(0.0, math.inf)]
+    validate = script.validate
+    paused = [0.0]
+
+    def timed(*args: Any) -> float:
+        start = now()
+        loss = validate(*args)
+        curve.append((start - paused[0], loss))
+        paused[0] += now() - start
+        return loss
+
+    def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        paused[0] = now()
+        while curve[-1][0] < seconds:
+            due = now() - paused[0] > min(1.2 * curve[-1][0] + 0.3, seconds)
+            cfg.valid_every = 1 if due else 10**9
+            yield next(batches)
+
+    with mock.patch.object(script, "validate", timed):
+        drive(script, cfg, director)
+    return np.array(curve[1:])
+
+
+def count_weights(network: nn.Module) -> int:
+    return sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+
+
+def time_to(curves: list[Array], error: float) -> float | None:
+    return min((t for curve in curves for t, loss in curve if loss <= error), default=None)
+
+
+def quality(folder: Path) -> dict[str, Any]:
+    """Both train in train_score.py's loop, at a constant rate, so only the denoisers differ.
+
+    The error to reach is the script's after SECONDS. A peer that has not reached it in PATIENCE
+    times as long has a null `ratio`; `ratio_at_peers_error` then compares at its own best.
+    """
+    figures = {}
+    for name, unet in {"score_mrms": diffusers_unet, "score": monai_unet}.items():
+        script, cfg = experiment(name)
+        weights = count_weights(script.Denoiser(cfg, script.load_data(cfg, {})[0].norms))
+        sizes = {width: count_weights(unet(width)) for width in range(6, 26, 2)}
+        width = min(sizes, key=lambda width: abs(sizes[width] - weights))
+        peer_denoiser = functools.partial(PeerDenoiser, functools.partial(unet, width))
+        ours: list[Array] = []
+        theirs: list[Array] = []
+        for lr in RATES:
+            ours.append(learning_curve(folder, name, lr, SECONDS))
+            with mock.patch.object(script, "Denoiser", peer_denoiser):
+                theirs.append(learning_curve(folder, name, lr, PATIENCE * SECONDS))
+        error, peers_error = (min(curve[:, 1].min() for curve in each) for each in (ours, theirs))
+        times = [[time_to(each, e) for each in (ours, theirs)] for e in (error, peers_error)]
+        ratios = [b / a if a and b else None for a, b in times]
+        figures[name] = {
+            "weights": [weights, sizes[width]],
+            "error": error,
+            "seconds": times[0],
+            "ratio": ratios[0],
+            "peers_error": peers_error,
+            "seconds_to_peers_error": times[1],
+            "ratio_at_peers_error": ratios[1],
+            "errors_by_rate": [[curve[:, 1].min() for curve in each] for each in (ours, theirs)],
+        }
+    return figures
+
+
+# Sampling
+
+
+def euler_maruyama(cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int) -> Tensor:
+    """The reverse SDE on geometric noise levels (Song et al., arXiv 2011.13456)."""
+    x = cfg.sigma_max * torch.randn_like(like)
+    for sigma, lower in itertools.pairwise(np.geomspace(cfg.sigma_max, cfg.sigma_min, steps + 1)):
+        variance = 2 * sigma**2 * math.log(sigma / lower)
+        x = x + variance * (denoise(x, sigma) - x) / sigma**2 + variance**0.5 * torch.randn_like(x)
+    return x
+
+
+def azula(
+    name: str,
+    order: int,
+    rho: int | None,
+    cfg: Any,
+    denoise: train_score.Denoise,
+    like: Tensor,
+    steps: int,
+) -> Tensor:
+    """On Azula's geometric noise levels, or with `rho` on EDM's, which the script uses."""
+
+    def edm(t: Tensor) -> tuple[Tensor, Tensor]:
+        assert rho
+        low = cfg.sigma_min ** (1 / rho)
+        high = cfg.sigma_max ** (1 / rho)
+        return torch.ones_like(t), (low + t * (high - low)) ** rho
+
+    schedule = edm if rho else peer("azula.noise").VESchedule(cfg.sigma_min, cfg.sigma_max)
+
+    def denoiser(x: Tensor, t: Tensor) -> SimpleNamespace:
+        return SimpleNamespace(mean=denoise(x, float(schedule(t)[1])))
+
+    denoiser.schedule = schedule  # type: ignore[attr-defined]
+    sampler = getattr(peer("azula.sample"), f"{name}Sampler")
+    options = {"order": order} if name.endswith("AB") else {}
+    solve = sampler(denoiser, steps=steps // (2 if name == "Heun" else 1), silent=True, **options)
+    return solve(cfg.sigma_max * torch.randn_like(like))
+
+
+def own_sampler(
+    eta: float, cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int
+) -> Tensor:
+    cfg.sample_steps = steps
+    cfg.stochasticity = eta
+    return train_score.sample(cfg, denoise, like, range(len(like)))
+
+
+def sampling(_: Path) -> dict[str, Any]:
+    """The run `score`, on 8 boxes: the largest error of T(k) in any shell, and when it is 3%."""
+    script, cfg = experiment("score")
+    saved = common.load_checkpoint(Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT)
+    norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
+    truth, given = (
+        np.load(path)[:8].astype(np.float64) for path in (cfg.valid_data, cfg.valid_input)
+    )
+    samplers = {}
+    multistep = itertools.product(("zAB", "vAB", "zEAB", "xEAB", "REAB"), (2, 3))
+    for (name, order), rho in itertools.product([("DDIM", 1), ("Heun", 2), *multistep], (None, 7)):
+        title = f"Azula {name}, order {order}, {'EDM' if rho else 'geometric'} levels"
+        samplers[title] = functools.partial(azula, name, order, rho)
+
+    with joined(script, cfg) as job, torch.no_grad():
+        model = script.Denoiser(cfg, norms).to(job.device)
+        model.load_state_dict(saved["ema"])
+        condition = torch.from_numpy(norms["input"].encode(given)).to(job.device)
+        calls = []
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            calls.append(sigma)
+            with job.autocast():
+                return model(x.float(), condition.new_full((len(x),), sigma), condition, cfg.wraps)
+
+        def ladder(sampler: Callable[..., Tensor], rungs: tuple[int, ...]) -> dict[str, Any]:
+            errors = {}
+            for steps in rungs:
+                calls.clear()
+                torch.manual_seed(0)
+                x = norms["data"].decode(sampler(cfg, denoise, condition, steps).cpu().numpy())
+                pairs = zip(x.astype(np.float64), truth[:, 0], strict=True)
+                power, true_power, _ = np.sum([grids.spectra(*pair, True) for pair in pairs], 0)
+                errors[len(calls)] = float(np.abs(np.sqrt(power / true_power) - 1).max())
+            first = min((count for count, error in errors.items() if error <= 0.03), default=None)
+            return {"evaluations": first, "errors": errors}
+
+        figures = {name: ladder(each, (6, 8, 10, 12, 16)) for name, each in samplers.items()}
+        for eta in (0, 1):
+            own = functools.partial(own_sampler, eta)
+            figures[f"stochasticity={eta}"] = ladder(own, (6, 8, 10, 12, 16, 20, 32))
+        return figures | {"Euler-Maruyama": ladder(euler_maruyama, (1000,))}

@@ -1,0 +1,311 @@
+"""The skill of trained models, beside exact answers and simple methods."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import debias
+import evaluate
+import grids
+import numpy as np
+import torch
+
+import common
+import train_consistency
+import train_score
+from benchmarks.memory import peak_anonymous
+from benchmarks.speed import experiment, joined
+from common import Array, Fields
+
+SCORE = [sys.executable, train_score.__file__]
+
+
+def wiener(folder: Path) -> dict[str, float]:
+    """A periodic Gaussian field with a red spectrum, seen through a blur and white noise."""
+    side = 16
+    noise = 0.3
+    members = 128
+    rng = np.random.default_rng(0)
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(side)] * 2))
+    power = 1 / (k**2 + 0.1**2)
+    power = power / power.mean()
+    blur = np.exp(-((k / 0.3) ** 2))
+
+    def filtered(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        return np.fft.ifft2(np.fft.fft2(x) * gain).real
+
+    x = filtered(rng.standard_normal((8192 + 8, 1, side, side)), np.sqrt(power))
+    y = filtered(x, blur) + noise * rng.standard_normal(x.shape)
+    for name, array in {"x": x[8:], "y": y[8:], "unseen": y[:8]}.items():
+        np.save(folder / f"{name}.npy", array)
+    train = (
+        "train_data=x.npy train_input=y.npy periodic=true augment=true widths=[32,32] steps=3000"
+    )
+    start = time.monotonic()
+    subprocess.run([*SCORE, *train.split()], cwd=folder, check=True, stdout=sys.stderr)
+    seconds = time.monotonic() - start
+    predict = f"predict input=unseen.npy output=out.npy members={members} micro_batch=64"
+    subprocess.run([*SCORE, *predict.split()], cwd=folder, check=True, stdout=sys.stderr)
+
+    gain = power * blur / (power * blur**2 + noise**2)
+    variance = (power * (1 - gain * blur)).mean()
+    draws = np.load(folder / "out.npy")
+    spread = draws.var(0, ddof=1).mean()
+    error = np.mean((draws.mean(0) - filtered(y[:8], gain)) ** 2) - spread / members
+    return {
+        "mean_offset_in_deviations": float(np.sqrt(max(error, 0) / variance)),
+        "width_ratio": float(np.sqrt(spread / variance)),
+        "training_seconds": seconds,
+    }
+
+
+def rain(folder: Path) -> dict[str, Any]:
+    """Downscale radar rain: at three factors, unconserved, biased, and beside diffusion."""
+    reference, valid = (Path(f"data/precip_mrms/{split}.npy") for split in ("train", "valid"))
+    truth = np.load(valid).astype(np.float64)
+    job = train_score.join_job(train_score.Settings(), training=False)
+    print(f"on {job.device}, in {job.dtype}")
+
+    def saved(name: str, array: Array) -> str:
+        np.save(folder / f"{name}.npy", array)
+        return str(folder / f"{name}.npy")
+
+    def scores(pred: Array) -> dict[str, float]:
+        rows = Fields("truth", {"path": str(valid), "rows": [0, pred.shape[1]]}, 2)
+        s = evaluate.score_channel(pred, rows, channel=0, periodic=False, wet=0.1, pool=4)
+        named = {key: s[key] for key in ("crps", "melr", "bias", "spread_skill", "wet_fraction")}
+        untapered = evaluate.score_channel(pred, rows, channel=0, periodic=True, wet=0.1, pool=4)
+        named["melr_untapered"] = untapered["melr"]
+        named["tail_ratio"] = s["quantiles"][-1] / s["true_quantiles"][-1]
+        return {key: value for key, value in named.items() if np.isfinite(value)}
+
+    def downscale(script: ModuleType, y: Array, members: int = 8, **changes: Any) -> dict[str, Any]:
+        factor = truth.shape[-1] // y.shape[-1]
+        output = folder / "out.npy"
+        run_dir = f"runs/{script.__name__.removeprefix('train_')}_mrms"
+        files = {"run_dir": run_dir, "input": saved("y", y), "output": str(output)}
+        start = time.monotonic()
+        script.predict(
+            script.Settings(**files, factor=factor, members=members, micro_batch=64, **changes), job
+        )
+        seconds = time.monotonic() - start
+        pred = np.load(output).astype(np.float64)
+        means = np.stack([grids.block_means(member, factor) for member in pred])
+        return scores(pred) | {
+            "largest_block_error": float((abs(means - y) / np.where(y > 0, y, 1)).max()),
+            "ms_per_field": 1000 * seconds / (members * len(y)),
+        }
+
+    figures = {}
+    for factor in (2, 4, 8):
+        y = grids.block_means(truth, factor)
+        figures[f"bilinear {factor}x"] = scores(grids.interpolate(y, factor, 1, [False] * 2)[None])
+        figures[f"consistency {factor}x"] = downscale(train_consistency, y)
+    y = grids.block_means(truth, 4)
+    figures["conserve off"] = downscale(train_consistency, y, conserve=False)
+
+    def biased(x: Array) -> Array:
+        """Like many climate models: drizzle everywhere, and extremes that are too weak."""
+        return 0.05 + 0.8 * x**0.7
+
+    past = saved("past", biased(grids.block_means(np.load(reference).astype(np.float64), 4)))
+    files = ["--reference", reference, "--historical", past, "--input", saved("biased", biased(y))]
+    correct = [*files, "--transform", "log", "--output", folder / "corrected.npy"]
+    subprocess.run(
+        [sys.executable, debias.__file__, *map(str, correct)], check=True, stdout=sys.stderr
+    )
+    figures["biased"] = downscale(train_consistency, biased(y))
+    figures["biased, corrected"] = downscale(train_consistency, np.load(folder / "corrected.npy"))
+
+    for script in (train_consistency, train_score):
+        figures[f"{script.__name__}, 64 fields"] = downscale(script, y[:64], members=4)
+    return figures
+
+
+def predicted(folder: Path, name: str, **changes: Any) -> Array:
+    """(members, N, C, *grid), mapped, from an experiment's run."""
+    script, cfg = experiment(name, output=str(folder / "out.npy"), **changes)
+    with joined(script, cfg, training=False) as job:
+        script.predict(cfg, job)
+    y = np.load(cfg.output, mmap_mode="r")
+    return y if cfg.members else y[None]
+
+
+def mean_spectra(pred: Array, truth: Array, periodic: bool) -> Array:
+    """`grids.spectra` over all samples and channels."""
+    fields = np.ndindex(truth.shape[:2])
+    each = [
+        grids.spectra(pred[:, *at].astype(float), truth[at].astype(float), periodic)
+        for at in fields
+    ]
+    return np.mean(each, axis=0)
+
+
+def boxes(folder: Path) -> dict[str, Any]:
+    """Copies of a validation box, side by side, whose exact answer is copies of its own."""
+    script, cfg = experiment("fields")
+    box = np.load(cfg.input)[:1]
+    path = folder / "box.npy"
+    np.save(path, box)
+    whole = np.array(predicted(folder, "fields", input=str(path), tile=None, precision="fp32"))
+
+    def error(tiled: Array) -> float:
+        copies = np.tile(whole, [tiled.shape[-1] // box.shape[-1]] * 3)
+        return float(np.abs(tiled - copies).max() / whole.std())
+
+    figures = {
+        "error_of_tile_12": error(
+            predicted(folder, "fields", input=str(path), tile=12, precision="fp32")
+        )
+    }
+    seconds: dict[int, list[float]] = {128: [], 256: []}
+    for _, side in itertools.product(range(3), seconds):
+        np.save(path, np.tile(box, [side // box.shape[-1]] * 3))
+        start = time.monotonic()
+        tiled = predicted(folder, "fields", input=str(path))
+        seconds[side].append(time.monotonic() - start)
+        figures[f"error_{side}"] = error(tiled)
+    figures |= {f"seconds_{side}": float(np.median(each)) for side, each in seconds.items()}
+    figures["time_per_cell_ratio"] = figures["seconds_256"] / figures["seconds_128"] / 8
+    words = ["predict", f"input={path}", f"run_dir={Path(cfg.run_dir).resolve()}", "output=out.npy"]
+    peak = peak_anonymous([sys.executable, script.__file__, *words], folder)
+    return figures | {"anonymous_gigabytes_256": peak / 1e9}
+
+
+def superres(folder: Path) -> dict[str, Any]:
+    """The new scales are the shells beyond the coarse Nyquist, up to the fine one."""
+    truth = np.load(experiment("fields_superres")[1].valid_data)
+    figures = {}
+    nyquist = truth.shape[-1] // 4
+    for run in ("fields_superres", "fields_superres_plain"):
+        pred = predicted(folder, "fields_superres", run_dir=f"runs/{run}", members=2)
+        power, true_power, cross = mean_spectra(pred, truth, periodic=True)
+        figures[run] = {
+            "melr_on_new_scales": np.abs(np.log(power / true_power))[nyquist:].mean(),
+            "least_r_to_half_coarse_nyquist": (cross / np.sqrt(power * true_power))[
+                : nyquist // 2
+            ].min(),
+        }
+    return figures
+
+
+def t2m(folder: Path) -> dict[str, Any]:
+    """From 4x block means of each hour, with and without the discriminator."""
+    files = {}
+    for split in ("train", "valid"):
+        files[f"{split}_data"] = f"data/weather_era5_uk_t2m/{split}.npy"
+        files[f"{split}_input"] = str(folder / f"{split}.npy")
+        np.save(
+            files[f"{split}_input"],
+            grids.block_means(common.open_array(files[f"{split}_data"]), 4),
+        )
+    truth = Fields("truth", files["valid_data"], 2)
+    coarse = np.load(files["valid_input"])
+
+    def scores(pred: Array) -> dict[str, float]:
+        s = evaluate.score_channel(pred, truth, channel=0, periodic=False, wet=0.1, pool=4)
+        return {k: s[k] for k in ("rmse", "crps", "melr", "spread_skill") if np.isfinite(s[k])}
+
+    bicubic = torch.nn.functional.interpolate(
+        torch.from_numpy(coarse), scale_factor=4, mode="bicubic"
+    )
+    figures = {"bicubic": scores(bicubic.numpy()[None])}
+    flat: dict[str, Any] = {
+        "ndim": 2,
+        "periodic": False,
+        "vectors": [],
+        "augment": False,
+        "crop": None,
+    }
+    flat |= {"factor": 4, "patch": 4, "widths": [64], "batch_size": 8, "criterion": "L1Loss"}
+    for adversarial in (False, True):
+        changes = (
+            files | flat | {"adversarial": adversarial, "run_dir": str(folder / str(adversarial))}
+        )
+        script, cfg = experiment("fields_superres", **changes, steps=1200)
+        start = time.monotonic()
+        with joined(script, cfg) as job:
+            script.train(cfg, job)
+        seconds = time.monotonic() - start
+        pred = predicted(
+            folder, "fields_superres", **changes, input=files["valid_input"], members=8
+        )
+        figures[f"adversarial={adversarial}"] = scores(pred) | {"training_seconds": seconds}
+    return figures
+
+
+def bands(folder: Path) -> dict[str, Any]:
+    """The bands that the source lacks, beside a regression fitted to the target's training data."""
+
+    def load(source: Any) -> Array:
+        fields = Fields("data", source, 2)
+        return np.stack([fields.read(row) for row in range(len(fields))])
+
+    def compare(
+        name: str, run: Path, source: str, target: str, truth: dict[str, Array]
+    ) -> dict[str, Any]:
+        a, b = (experiment(name)[1].sensors[each] for each in (source, target))
+        shared = [band for band in a["bands"] if band in b["bands"]]
+        new = [b["bands"].index(band) for band in truth]
+        y = np.stack(list(truth.values()), 1)
+        seen = np.moveaxis(load(b["train_data"]), 1, -1)
+
+        def design(x: Array, own: list[str]) -> Array:
+            x = x[..., [own.index(band) for band in shared]].reshape(-1, len(shared))
+            return np.column_stack([x, np.ones(len(x))])
+
+        slopes = np.linalg.lstsq(design(seen, b["bands"]), seen[..., new].reshape(-1, len(new)))[0]
+        line = design(np.moveaxis(load(a["valid_data"]), 1, -1), a["bands"]) @ slopes
+        pair = {"run_dir": str(run), "source": source, "target": target, "input": a["valid_data"]}
+        pred = predicted(folder, name, **pair)[:, :, new]
+        spectra = [mean_spectra(pred[:, :, [at]], y[:, [at]], False) for at in range(len(new))]
+        figures = {
+            "bands": list(truth),
+            "mae": np.abs(pred[0] - y).mean((0, 2, 3)).tolist(),
+            "linear_mae": np.abs(line - np.moveaxis(y, 1, -1).reshape(line.shape)).mean(0).tolist(),
+            "transfer_error_to_half_nyquist": [
+                np.abs(np.sqrt(p / q) - 1)[: len(p) // 2].max() for p, q, _ in spectra
+            ],
+        }
+        members = predicted(folder, name, **pair, members=4)[:, :, new]
+        spread = np.sqrt(1.25 * members.var(0, ddof=1).mean((0, 2, 3)))
+        figures["spread_skill"] = (
+            spread / np.sqrt(((members.mean(0) - y) ** 2).mean((0, 2, 3)))
+        ).tolist()
+        for path in sorted(run.glob("snapshot_*.pt")):
+            found = predicted(folder, name, **pair, checkpoint=str(path))[0][:, new]
+            errors = np.abs(found - y).mean((0, 2, 3)) / figures["linear_mae"]
+            figures.setdefault("snapshot_errors", []).append(errors.mean())
+        return figures
+
+    def paired(name: str, run: Path, source: str, target: str) -> dict[str, Any]:
+        a, b = (experiment(name)[1].sensors[each] for each in (source, target))
+        truth = dict(zip(b["bands"], load(b["valid_data"]).swapaxes(0, 1), strict=True))
+        return compare(
+            name, run, source, target, {k: v for k, v in truth.items() if k not in a["bands"]}
+        )
+
+    figures: dict[str, Any] = {}
+    for run in sorted(Path("runs").glob("gan_goes*")):
+        figures[run.name] = paired("gan_goes", run, "A", "B")
+    if (run := Path("runs/gan_landsat")).exists():
+        green = {"green": load("data/sat_landsat8_oli/valid.npy")[:, 2]}
+        figures[run.name] = compare(run.name, run, "landsat", "sentinel", green)
+    if (run := Path("runs/gan")).exists():
+        pairs = {
+            f"{s} to {t}": paired("gan", run, s, t) for s, t in itertools.permutations("abc", 2)
+        }
+        figures[run.name] = pairs
+        if steps := [int(path.stem[-7:]) for path in sorted(run.glob("snapshot_*.pt"))]:
+            log = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+            scores = [line["valid_loss"] for line in log if line["step"] in steps]
+            true = np.mean([each.pop("snapshot_errors") for each in pairs.values()], axis=0)
+            tracking = {"valid_loss": scores, "true_error_over_linear": true.tolist()}
+            figures["tracking"] = tracking | {"correlation": np.corrcoef(scores, true)[0, 1]}
+    common.require(figures, "no run of gan, gan_goes or gan_landsat is in runs/; train one")
+    return figures

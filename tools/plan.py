@@ -1,0 +1,74 @@
+"""For run.sh: resolve an experiment as its script will, so that a mistake stops the launch early.
+
+    python tools/plan.py NAME [key=value ...]
+
+It prints what run.sh needs to know, one thing to a line.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+import common
+
+
+def import_script(path: str) -> Any:
+    """By its path, as a copy may have any name."""
+    spec = importlib.util.spec_from_file_location("planned_script", path)
+    if not (spec and spec.loader and Path(path).is_file()):
+        raise common.InputError(f"config.json names {path}, which is not here or no Python script")
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    return script
+
+
+def plan(name: str, words: list[str]) -> dict[str, object]:
+    experiment = common.read_config(Path("config.json")).get(name, {})
+    path = str(experiment.get("script", "train_score.py"))
+    script = import_script(path)
+    sys.argv = [path, "--experiment", name, *words]
+    _, cfg = common.parse_command_line(script.Settings, script.SCRIPT, None)
+    if hasattr(cfg, "script"):  # a run of an earlier release may keep its own batch_size
+        alone = common.Job(0, 1, torch.device("cpu"), torch.float32)
+        cfg = common.Run(cfg, alone, common.command_line_keys()).cfg
+
+    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
+    nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    unpaired = script.SCRIPT == "train_gan.py"
+    noiseless = script.SCRIPT == "train_fields.py" and cfg.factor == 1
+    sources = json.dumps(cfg.sensors if unpaired else cfg.train_data)
+    scoring = f"--ndim {cfg.ndim}"
+    if all(cfg.wraps):
+        scoring += " --periodic"
+    if "data/demo/cosmo/train_displacement" in sources:
+        scoring += " --box-size 250"
+    return {
+        "script": path,
+        "run_dir": cfg.run_dir,
+        "output": cfg.output or f"{cfg.run_dir}/prediction.npy",
+        "members": cfg.members or (1 if noiseless else 4),
+        "ranks": min(gpus, cfg.batch_size // nodes) or 1,
+        "demo": int("data/demo/" in sources),
+        "scored": int("valid_data" in sources if unpaired else cfg.valid_data is not None),
+        "unpaired": int(unpaired),
+        "scoring": scoring,
+    }
+
+
+def main() -> None:
+    # Whatever a script prints as it is imported must not be taken for the plan.
+    with common.exit_on_bad_input(), contextlib.redirect_stdout(sys.stderr):
+        common.require(sys.argv[1:], "give the name of an experiment in config.json")
+        facts = plan(sys.argv[1], sys.argv[2:])
+    print(*facts.values(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
