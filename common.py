@@ -154,8 +154,9 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _require_known(name: str, known: Sequence[str], what: str) -> None:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0) or ["none"]
-    require(name in known, f"unknown {what} '{name}'; the nearest is '{nearest[0]}'")
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0) or ["none"]
+        raise InputError(f"unknown {what} '{name}'; the nearest is '{nearest[0]}'")
 
 
 def build(cls: type[S], values: dict[str, Any], what: str = "key") -> S:

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from cases import case, solo  # noqa: F401
+
+pytest.register_assert_rewrite("launch")
+from cases import case, solo  # noqa: E402, F401
 
 torch.set_num_threads(1)
 
