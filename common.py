@@ -11,6 +11,7 @@ import difflib
 import fcntl
 import functools
 import glob
+import hashlib
 import importlib
 import inspect
 import io
@@ -23,15 +24,18 @@ import shutil
 import signal
 import statistics
 import sys
+import threading
 import time
 import types
 import typing
 import uuid
+import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import IO, Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -39,19 +43,25 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch_ema import ExponentialMovingAverage
 from tqdm import tqdm
 
 FORMAT = 1  # of checkpoints
 RELEASE = 2  # raise it when a default or an experiment is retuned: older runs then keep their own
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # times a launch's first loss, or times 1 if that is less, on the same batch
 PAUSE = 60  # seconds between lines of progress in a batch log
+CROP_TRIES = 100  # for one that is not all missing
 SLAB = 2**22  # values that a pass over the data holds at once
 ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 Array = NDArray[Any]
-Count = Annotated[int, "a whole number from 1", lambda value: value >= 1]
-Natural = Annotated[int, "a whole number from 0", lambda value: value >= 0]
+Count = Annotated[int, "a whole number from 1 to 1e15", lambda value: 1 <= value <= 10**15]
+Many = Annotated[int, "a whole number from 1 to 65536", lambda value: 1 <= value <= 65536]
+Few = Annotated[int, "a whole number from 1 to 1024", lambda value: 1 <= value <= 1024]
+FewOrZero = Annotated[int, "a whole number from 0 to 1024", lambda value: 0 <= value <= 1024]
+Natural = Annotated[int, "a whole number from 0 to 2^64 - 1", lambda value: 0 <= value < 2**64]
 Positive = Annotated[float, "a number above 0", lambda value: value > 0]
 NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
 Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
@@ -60,6 +70,8 @@ Source = str | dict[str, Any] | tuple[str | dict[str, Any], ...]
 Vectors = tuple[tuple[Natural, ...], ...]
 S = TypeVar("S")
 
+DATA_KEYS = ("train_data", "train_input", "valid_data", "valid_input", "sensors")
+HELD_OUT_KEYS = ("valid_data", "valid_input", "input")
 _QUIET = contextvars.ContextVar("quiet", default=False)  # inside `generate`
 
 
@@ -77,16 +89,38 @@ def require_all(condition: Tensor, message: str) -> None:
     require(torch.func.debug_unwrap(condition.all()).all(), message)
 
 
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Refuse at once what the system would otherwise kill without a word."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needs = f"{what} does not fit in memory: {size / 1e9:.3g} GB, of {memory / 1e9:.3g} GB"
+    require(size <= memory, f"{needs}; lower {keys}")
+
+
+def require_room_for(network: Callable[..., nn.Module], *arguments: Any) -> None:
+    """Count a network's weights before any is allocated."""
+    with torch.device("meta"):
+        size = sum(weight.nbytes for weight in network(*arguments).parameters())
+    require_memory(5 * size, "the network, with its gradients and averages,", "widths or patch")
+
+
 @contextlib.contextmanager
 def exit_on_bad_input() -> Iterator[None]:
     try:
         yield
-    except (InputError, OSError) as error:
+    except (InputError, OSError, MemoryError, RuntimeError) as error:
+        message = str(error)
+        if isinstance(error, MemoryError | RuntimeError):
+            too_large = re.search(
+                "allocate memory|out of memory|size calculation overflow", message
+            )
+            if isinstance(error, RuntimeError) and not too_large:
+                raise
+            message = f"out of memory ({message}); lower micro_batch, crop, tile or widths"
         if int(os.environ.get("LOCAL_RANK", 0)):
             # If the first rank fails too, torchrun ends this one before it repeats the message.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(10)
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
 
 
@@ -94,6 +128,18 @@ def say(message: str) -> None:
     """Print once for the whole job."""
     if not int(os.environ.get("RANK", 0)) and not _QUIET.get():
         print(message, flush=True)
+
+
+def warn(message: str) -> None:
+    """Of something that may well be wrong. Inside `generate`, it is a Python warning."""
+    if _QUIET.get():
+        warnings.warn(message, stacklevel=2)
+    say(f"warning: {message}")
+
+
+def expand(path: str | Path) -> Path:
+    """With ~ as the home folder, which no shell expands in config.json. What exists goes first."""
+    return Path(path if os.path.lexists(path) else os.path.expanduser(path))
 
 
 class _Lines(io.StringIO):
@@ -145,7 +191,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin is int and (count := re.fullmatch(r"(\d+(?:\.\d+)?)([KMG])i", str(value))):
         value = float(count[1]) * 1024 ** " KMG".index(count[2])
     if origin in (int, float):
-        if type(value) in (int, float) and math.isfinite(value) and origin(value) == value:
+        if type(value) in (int, float) and abs(value) < 1e308 and origin(value) == value:
             return origin(value)
     elif isinstance(value, origin):
         return value
@@ -174,17 +220,31 @@ def build(cls: type[S], values: dict[str, Any], what: str = "key") -> S:
     return cls(**checked)
 
 
-def read_config(path: Path) -> dict[str, dict[str, Any]]:
+def parse_json(text: str | bytes, where: object) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            require(keys.count(key) == 1, f"{path}: '{key}' is given twice; keep one")
+        for key, count in collections.Counter(key for key, _ in pairs).items():
+            require(count == 1, f"{where}: '{key}' is given twice; keep one")
         return dict(pairs)
 
+    def depth(value: Any) -> int:
+        inner = list(value.values()) if isinstance(value, dict) else value
+        return 1 + max(map(depth, inner), default=0) if isinstance(inner, list) else 0
+
+    with contextlib.suppress(RecursionError):
+        if depth(value := json.loads(text, object_pairs_hook=unique)) <= 32:
+            return value
+    raise InputError(f"{where} nests lists or objects more than 32 deep, as no setting does")
+
+
+def read_json(path: Path) -> Any:
     try:
-        config = json.loads(path.read_bytes(), object_pairs_hook=unique)
+        return parse_json(path.read_bytes(), path)
     except ValueError as error:
         raise InputError(f"{path}: {error}; JSON allows no trailing comma or comment") from None
+
+
+def read_config(path: Path) -> dict[str, dict[str, Any]]:
+    config = read_json(path)
     shaped = isinstance(config, dict) and all(isinstance(each, dict) for each in config.values())
     require(shaped, f'{path} must map names to settings, as in {{"mine": {{"steps": 100}}}}')
     return dict(config)
@@ -193,9 +253,27 @@ def read_config(path: Path) -> dict[str, dict[str, Any]]:
 def parse_value(text: str) -> Any:
     """JSON, or else the text itself."""
     try:
-        return json.loads(text)
+        return parse_json(text, f"the value {text[:30]}")
     except ValueError:
         return text
+
+
+def as_words(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
+
+
+def _inherit(values: dict[str, Any], given: dict[str, Any], name: str, chosen: bool) -> Any:
+    """An experiment's settings beneath other data. Its held-out data stays if it was chosen."""
+    data = [key for key in given if key in DATA_KEYS and given[key]]
+    if all(given[key] == values.get(key) for key in data):
+        return values
+    if not chosen:
+        values = {key: value for key, value in values.items() if key not in HELD_OUT_KEYS}
+    if inherited := {key: value for key, value in values.items() if key not in given}:
+        say(f"from the experiment '{name}': {as_words(inherited)}")
+    if mixed := [key for key in inherited if key in DATA_KEYS and inherited[key]]:
+        warn(f"you gave {' and '.join(data)}, but {' and '.join(mixed)} still come from '{name}'")
+    return values
 
 
 def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[str, S]:
@@ -212,7 +290,7 @@ def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[st
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("words", nargs="*", metavar="[train|predict] key=value")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="default: ./config.json")
+    parser.add_argument("--config", type=expand, metavar="FILE", help="default: ./config.json")
     parser.add_argument("--experiment", metavar="NAME", help="which of the file's experiments")
     args = parser.parse_intermixed_args()
     command = args.words.pop(0) if args.words[:1] in (["train"], ["predict"]) else "train"
@@ -238,7 +316,15 @@ def parse_command_line(cls: type[S], script: str, usage: str | None) -> tuple[st
     if "steps" in given:
         values.pop("samples", None)
     run_dir = f"runs/{name}" if program.name == owner else f"runs/{program.stem}_{name}"
-    return command, build(cls, {"run_dir": run_dir} | values | given)
+    values = {"run_dir": run_dir} | _inherit(values, given, name, bool(args.experiment)) | given
+    for key in values.keys() & {"run_dir", "checkpoint", "output", "init_from"}:
+        if str(values[key]).startswith("~"):
+            values[key] = str(expand(values[key]))
+    cfg: Any = build(cls, values)
+    apart = command == "predict" or Path(cfg.run_dir, "config.json").resolve() != path.resolve()
+    clash = f"run_dir='{cfg.run_dir}' would write over {path}, where experiments are kept"
+    require(apart, f"{clash}; give the run a folder of its own")
+    return command, cfg
 
 
 def command_line_keys() -> set[str]:
@@ -284,15 +370,59 @@ def claim_device(cfg: Any) -> torch.device:
     # Denormal gradients can slow a CPU tenfold. This is first, as only new threads inherit it.
     torch.set_flush_denormal(True)
     gpus = torch.cuda.device_count()
-    if cfg.device == "cpu" or (cfg.device == "auto" and not gpus):
-        return torch.device("cpu")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if cfg.device == "cpu" or (cfg.device == "auto" and not gpus):
+        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
+            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
+        _count_cores(local_ranks, 1)
+        return torch.device("cpu")
     few = f"device: this node has {gpus} GPUs for {local_ranks} ranks"
     require(gpus >= local_ranks, f"{few}; lower --nproc_per_node or set device=cpu")
+    _count_cores(local_ranks, 1 + cfg.workers)
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    torch.cuda.set_device(device)
+    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
+        wheel = f"torch=={torch.__version__.partition('+')[0]}+cu126"
+        fix = f"For a V100 or older, or a driver before 580, install {wheel} as pytorch.org shows"
+        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
     torch.backends.cudnn.benchmark = True
     return device
+
+
+def _count_cores(ranks: int, each: int) -> None:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
+    if cores < ranks * each:
+        fix = f"under SLURM, ask for --cpus-per-task={ranks * each}"
+        warn(f"this node's {ranks} ranks need {ranks * each} CPUs, but have {cores}; {fix}")
+
+
+def on_first_rank(job: Job, action: Callable[[], S]) -> S:
+    """Do something once, and give every rank its result or its InputError."""
+    outcome: list[Any] = [None, None]
+    if job.rank == 0:
+        try:
+            outcome[0] = action()
+        except InputError as error:
+            outcome[1] = str(error)
+    if job.ranks > 1:
+        dist.broadcast_object_list(outcome)
+    require(outcome[1] is None, outcome[1])
+    return outcome[0]
+
+
+@contextlib.contextmanager
+def catching_signals(note: Callable[[int], None]) -> Iterator[None]:
+    """Pass on the signals by which a person or a scheduler asks for a stop."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other can catch them
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                previous = signal.signal(number, lambda number, _: note(number))
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield
 
 
 def rendezvous(timeout: datetime.timedelta) -> tuple[dist.Store, int, int]:
@@ -337,7 +467,7 @@ class _Selection:
 
 def open_array(path: str, key: str | None = None) -> Array:
     try:
-        array = np.load(path, mmap_mode="r")
+        array = np.load(expand(path), mmap_mode="r")
         if not isinstance(array, np.ndarray):
             with array as archive:
                 names = [name for name in archive.files if name != "split" or key == name]
@@ -368,6 +498,27 @@ def _to_numpy(x: Array | Tensor) -> Array:
     return np.ma.filled(x.astype(np.float64), np.nan) if np.ma.is_masked(x) else np.asarray(x)
 
 
+def matching(path: str) -> list[str]:
+    """The file of this name, or else those of this glob."""
+    path = str(expand(path)) if path.startswith("~") else path
+    return [path] if os.path.exists(path) else sorted(glob.glob(path), key=natural_order)
+
+
+def files_in(value: Any, folder: str = "") -> list[str]:
+    """The files that a source, or any nest of sources, names from a folder. None is opened."""
+    if isinstance(value, dict | list | tuple):
+        inner = value.values() if isinstance(value, dict) else value
+        return [path for each in inner for path in files_in(each, folder)]
+    names = {value, *value.split(",")} if isinstance(value, str) else ()
+    paths = [os.path.join(folder, os.path.expanduser(name)) for name in names]
+    return [path for each in paths for path in matching(each)]
+
+
+def require_spared(path: Path, files: Collection[str], what: str = "the input") -> None:
+    clash = path.exists() and any(map(path.samefile, files))
+    require(not clash, f"output {path} would overwrite {what}; choose another name")
+
+
 class _Files:
     """One path, glob, object or array of a source: which row of which file each sample is."""
 
@@ -379,7 +530,7 @@ class _Files:
         require(pick.path, f'{json.dumps(source)} needs a "path"')
         path = os.path.expanduser(pick.path)
         single = self.array is not None or os.path.exists(path)
-        self.paths = [path] if single else sorted(glob.glob(path), key=natural_order)
+        self.paths = [path] if single else matching(path)
         fix = "run `python tools/demo_data.py`" if "data/demo/" in path else "check the path"
         require(self.paths, f"no file matches {path} from {Path.cwd()}; {fix}")
         self.ndim = ndim
@@ -388,11 +539,13 @@ class _Files:
         self.stack = functools.lru_cache(maxsize=16)(self._stack)
 
         self.shape = self.stack(0).shape[1:]
+        self.counts = []
         rows = []
         for file, name in enumerate(self.paths):
             count, *shape = self.stack(file).shape
             unlike = f"{name} has samples of {tuple(shape)}, but {self.paths[0]} of {self.shape}"
             require(tuple(shape) == self.shape, f"{unlike}; all must agree")
+            self.counts.append(count)
             chosen = np.arange(count)
             if isinstance(pick.rows, str):
                 split = open_array(name, "split").astype(str)
@@ -454,6 +607,11 @@ class Fields:
         self.channels = counts[-1]
         self.grid = self.parts[0].shape[1:]
         self.shape = (len(self), self.channels, *self.grid)
+        self.whole_cells = False  # whether a cell is of use only with all of its channels
+        self.blank = np.zeros(len(self), bool)  # the samples with no such cell, once surveyed
+        self.stamp = self._stamp()
+        for part in self.parts[1:]:
+            _require_in_step(self.parts[0], part)
 
     def __len__(self) -> int:
         return len(self.parts[0].rows)
@@ -475,11 +633,24 @@ class Fields:
             channels = [each.take(columns, -1) for each in channels]
         return np.array(channels, dtype=np.float64, order="C")
 
-    def locate(self, row: int) -> str:
+    def locate(self, row: int, channel: int = 0) -> str:
         """Where a sample is, for a message."""
-        part = self.parts[0]
+        part = [part for part in self.parts for _ in part.channels][channel]
         file, position = part.rows[row].tolist()
-        return part.paths[file] + (f", row {position}" if len(part.stack(file)) > 1 else "")
+        return part.paths[file] + (f", row {position}" if part.counts[file] > 1 else "")
+
+    def describe(self, row: int, channel: int = 0) -> str:
+        return f"{self.name} ({self.locate(row, channel)}), sample {row}"
+
+    def files(self) -> list[str]:
+        return [path for part in self.parts if part.array is None for path in part.paths]
+
+    def _stamp(self) -> int | None:
+        """A number that changes if a file is touched or other rows are chosen. Arrays have none."""
+        if any(part.array is not None for part in self.parts):
+            return None
+        files = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, self.files())]
+        return zlib.crc32(repr((files, [part.pick for part in self.parts])).encode())
 
     def slabs(self) -> list[slice]:
         """Slices for `read` that cover a sample, however large, in pieces of bounded size."""
@@ -502,8 +673,11 @@ class _Differentiable(Fields):
         require(not x.is_complex(), f"input holds {x.dtype}; give real numbers")
         super().__init__("input", np.broadcast_to(0, x.shape), norm.mean.ndim - 1, len(norm.mean))
         self.x = x.reshape(self.shape)
-        usable = norm.encode(self.x.detach()).isfinite() | self.x.isnan()
-        require_all(usable, "input holds inf, or a value that has no log; mark those with NaN")
+
+    def detached(self) -> Fields:
+        """The values, which inside torch.func only DLPack can reach. Those of a vmap are joined."""
+        values = np.from_dlpack(torch.func.debug_unwrap(self.x.detach().cpu().double()))
+        return Fields("input", values.reshape(-1, *self.shape[1:]), len(self.grid))
 
     def read(self, row: int, cells: Any = None) -> Any:
         x = self.x[row][:, *np.ix_(*cells)].double()
@@ -531,17 +705,45 @@ def open_fields(
         pair = f"{given.locate(0)} has the grid {given.grid}, and {data.locate(0)} {data.grid}"
         fits = data.grid == tuple(side * factor for side in given.grid)
         require(fits, f"pairs must agree; {pair}, whose sides must be {factor} times as long")
+        _require_in_step(data.parts[0], given.parts[0])
     return fields
 
 
+def _shared_start(sequences: Sequence[Sequence[Any]]) -> int:
+    """How many items they all begin with."""
+    alike = itertools.takewhile(lambda items: len({*items}) == 1, zip(*sequences, strict=False))
+    return sum(1 for _ in alike)
+
+
+def _labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    start = _shared_start(names)
+    end = _shared_start([name[::-1] for name in names])
+    own = [name[start : len(name) - end] for name in names]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+
+
+def _require_in_step(a: _Files, b: _Files) -> None:
+    """Refuse two globs that pair different files though a name in one has its like in the other."""
+    if a.pick.rows != b.pick.rows or len(a.paths) != len(b.paths):
+        return  # the user has lined them up, or they are split into files in different ways
+    first = _labels(a.paths)
+    second = _labels(b.paths)
+    shared = {*first} & {*second}
+    for file in np.unique(a.rows[:, 0]):
+        if first[file] != second[file] and shared & {first[file], second[file]}:
+            pair = f"{a.paths[file]} is paired with {b.paths[file]}: is a file missing from each?"
+            if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                return warn(pair)
+            raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
 def first_unpaired(fewer: Fields, more: Fields) -> str:
-    """The first sample left over, or an earlier one if the numbers in the names skip it."""
-
-    def number(fields: Fields, row: int) -> tuple[str, ...]:
-        return tuple(re.findall(r"\d+", fields.locate(row))[-1:])
-
-    present = {number(fewer, row) for row in range(len(fewer))}
-    skipped = [row for row in range(len(more)) if number(more, row) not in present]
+    """The first sample left over, or an earlier one if the names of the files skip it."""
+    present = set(_labels([fewer.locate(row) for row in range(len(fewer))]))
+    labels = _labels([more.locate(row) for row in range(len(more))])
+    skipped = [row for row, label in enumerate(labels) if label not in present]
     return more.locate(skipped[0] if len(skipped) == len(more) - len(fewer) else len(fewer))
 
 
@@ -572,10 +774,16 @@ class Normalization:
     maximum: Array
     missing: Array  # the share of NaN
     never_seen: Array  # (C, *grid): true where every sample is NaN
+    # The first release kept none of these.
+    checksums: Any = None  # (C,): of the values, however their files store them
+    empty: Any = None  # (N, C): true where a sample's channel is all NaN
+    extreme_rows: Any = None  # (2, C): the samples that hold the minimum and the maximum
 
     @classmethod
-    def fit(cls, fields: Fields, transform: Any = "none", epsilon: Any = 0.0) -> "Normalization":
-        """Read every sample once, refusing what the transform cannot take."""
+    def fit(
+        cls, fields: Fields, transform: Any = "none", epsilon: Any = 0.0, wary: bool = True
+    ) -> "Normalization":
+        """Read every sample once, refusing what has no transform, and if `wary` fill values."""
         axes = tuple(range(1, 1 + len(fields.grid)))
         shape = (-1, *[1] * len(fields.grid))
         each = f"one for each channel of {fields.name}"
@@ -586,19 +794,34 @@ class Normalization:
         stds, present = np.zeros((2, *log.shape))
         low, high = np.full((2, *log.shape), np.nan)
         never_seen: Array = np.broadcast_to(False, fields.shape[1:])
+        checksums = [0] * fields.channels
+        empty = np.zeros(fields.shape[:2], bool)
+        extreme_rows = np.zeros((2, fields.channels), int)
+        octaves = np.zeros((fields.channels, 2048), bool)  # which binary exponents occur
         for row in range(len(fields)):
-            where = f"{fields.name}, sample {row}"
             sample = np.zeros_like(total)
             for slab in fields.slabs():
                 x = fields.read(row, slab)
-                require(not np.isinf(x).any(), f"{where} holds inf; mark missing values with NaN")
-                low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
-                high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
-                for channel in np.flatnonzero(log & (low + epsilon <= 0)):
+                gaps = np.isnan(x)
+                x[gaps] = np.nan  # which has many patterns of bits
+                for channel, values in enumerate(x):
+                    checksums[channel] = zlib.crc32(values, checksums[channel])
+                    octaves[channel, values.view(np.int64) >> 52 & 2047] = True
+                lowest = np.fmin.reduce(x, axes, keepdims=True)
+                highest = np.fmax.reduce(x, axes, keepdims=True)
+                extreme_rows[:, np.flatnonzero(np.isnan(low))] = row
+                extreme_rows[0, np.flatnonzero(lowest < low)] = row
+                extreme_rows[1, np.flatnonzero(highest > high)] = row
+                low = np.fmin(low, lowest)
+                high = np.fmax(high, highest)
+                for channel in np.flatnonzero(np.isinf(low) | np.isinf(high)).tolist():
+                    where = fields.describe(row, channel)
+                    raise InputError(f"{where} holds inf; mark missing values with NaN")
+                for channel in np.flatnonzero(log & (low + epsilon <= 0)).tolist():
+                    where = fields.describe(row, channel)
                     value = f"channel {channel} holds {low.flat[channel]:g}, which has no log"
                     raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
                 np.log(x + epsilon, out=x, where=log)
-                gaps = np.isnan(x)
                 n = (~gaps).sum(axes, keepdims=True)
                 mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
                 squares = np.nansum((x - mean) ** 2, axes, keepdims=True)
@@ -609,23 +832,66 @@ class Normalization:
                     never_seen[:, slab] = gaps & (never_seen[:, slab] | (row == 0))
             total = _pool(total, sample)
             present += sample[0] > 0
+            empty[row] = sample[0].ravel() == 0
             stds += np.sqrt(sample[2] / sample[0].clip(1))
         count, mean, squares = total
         std = np.sqrt(squares / count.clip(1)) * (high > low)
         missing = 1 - count / (len(fields) * math.prod(fields.grid))
-        return cls(log, epsilon, mean, std, stds / present.clip(1), low, high, missing, never_seen)
+        moments = (mean, std, stds / present.clip(1))
+        found = (np.array(checksums), empty, extreme_rows)
+        norm = cls(log, epsilon, *moments, low, high, missing, never_seen, *found)
+        if wary:
+            norm._look_for_fill_values(fields, octaves)
+        return norm
+
+    def _extreme(self, fields: Fields, channel: int, upper: bool) -> str:
+        value = (self.maximum if upper else self.minimum).flat[channel]
+        where = fields.describe(self.extreme_rows[int(upper), channel], channel)
+        return f"{where} holds {value:g} in channel {channel}"
+
+    def _look_for_fill_values(self, fields: Fields, octaves: Array) -> None:
+        """A large value that stands apart from all the others would swamp the statistics."""
+        for channel, seen in enumerate(octaves[:, 1:-1]):  # not 0, nor NaN
+            gap = np.diff(np.flatnonzero(seen)[-4:]).max(initial=0)
+            low = self.minimum.flat[channel]
+            high = self.maximum.flat[channel]
+            if gap >= 4 and (size := max(high, -low)) >= 999:
+                odd = f"{self._extreme(fields, channel, high > -low)}, far beyond the other values"
+                require(gap < 20 or size < 1e15, f"{odd}; mark missing values with NaN")
+                warn(f"{odd}; if it means missing, make it NaN")
 
     def report(self, fields: Fields) -> None:
         grid = "x".join(map(str, fields.grid))
         say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+        for first, *others in (part.paths for part in fields.parts):
+            say(
+                f"  from {first}" + (f" to {others[-1]}, {len(others) + 1} files" if others else "")
+            )
         rows = zip(self.minimum.flat, self.maximum.flat, self.missing.flat, strict=True)
         for channel, (low, high, missing) in enumerate(rows):
             say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
 
-    def survey(self, fields: Fields) -> None:
-        """Describe other fields, refusing what this transform cannot take."""
+    def refit(self, fields: Fields) -> "Normalization":
+        """The statistics of other fields, under this transform."""
         transform = np.where(self.log, "log", "none").ravel().tolist()
-        Normalization.fit(fields, transform, self.epsilon.ravel().tolist()).report(fields)
+        return self.fit(fields, transform, self.epsilon.ravel().tolist())
+
+    def survey(self, fields: Fields) -> "Normalization":
+        """Describe fields for a model that was trained on these, and warn of other units."""
+        other = self.refit(fields)
+        other.report(fields)
+        span = self.maximum - self.minimum
+        slack = np.where(span > 0, span, 1e-3 * abs(self.mean))
+        above = other.maximum > self.maximum + slack
+        below = other.minimum < self.minimum - slack
+        width = other.maximum - other.minimum
+        narrow = (width > 0) & (width < span / 1000)
+        for channel in np.flatnonzero(above | below | narrow).tolist():
+            found = other._extreme(fields, channel, not below.flat[channel])
+            found += " at most" if narrow.flat[channel] and not below.flat[channel] else ""
+            trained = f"{self.minimum.flat[channel]:g} to {self.maximum.flat[channel]:g}"
+            warn(f"{found}, but training saw {trained}; are the units the same?")
+        return other
 
     def _beside(self, x: Any) -> tuple[Any, ...]:
         """NumPy or torch, whichever `x` is of, and the statistics in that library."""
@@ -707,6 +973,51 @@ def fit_normalization(cfg: Any, role: str, fields: Fields) -> Normalization:
     return norm
 
 
+def _recheck(cfg: Any, norm: Normalization, fields: Fields) -> Normalization:
+    """Refuse data that has changed under a run, or if the user insists, keep the model's scales."""
+    now = norm.refit(fields)
+    if norm.checksums is None:
+        facts = [np.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (norm, now)]
+        changed = ~np.isclose(facts[0], facts[1], rtol=1e-9, atol=0, equal_nan=True).all(0)
+    else:
+        changed = norm.checksums != now.checksums
+    for channel in np.flatnonzero(changed).tolist():
+        old, new = (
+            f"{n.minimum.flat[channel]:g} to {n.maximum.flat[channel]:g}" for n in (norm, now)
+        )
+        paths = ", ".join(part.pick.path for part in fields.parts)
+        change = f"{fields.name} ({paths}) has changed since {cfg.run_dir} was trained on it"
+        change += f": channel {channel} ranged from {old}, and now from {new}"
+        fix = "restore it, use a new run_dir, or insist with accept_changed_data=true"
+        require(cfg.accept_changed_data, f"{change}; {fix}")
+        warn(f"{change}; the model keeps its old normalization")
+    return dataclasses.replace(now, mean=norm.mean, std=norm.std)
+
+
+def _leave_out_blanks(fields: Fields, norm: Normalization) -> None:
+    """A sample with no data would count as a loss of 0."""
+    fields.blank = norm.empty.any(1) if fields.whole_cells else norm.empty.all(1)
+    require(not fields.blank.all(), f"{fields.describe(0)} is all NaN, and so are the others")
+    if rows := np.flatnonzero(fields.blank).tolist():
+        what = "has a channel that is" if fields.whole_cells else "is"
+        warn(f"{fields.describe(rows[0])} {what} all NaN; such samples ({len(rows)}) are left out")
+
+
+def _look_for_vectors(fields: Fields, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    ndim = len(fields.grid)
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).ravel()
+    signed[list(itertools.chain(*declared))] = False
+    for first in range(fields.channels - ndim + 1):
+        group = list(range(first, first + ndim))
+        spreads = norm.sample_std.ravel()[group]
+        if signed[group].all() and spreads.max() < 2 * spreads.min():
+            signed[group] = False
+            key = "input_vectors" if fields.name == "train_input" else "vectors"
+            look = f"channels {group} of {fields.name} look like a vector"
+            warn(f"{look}, but augment turns them as scalars; if they are one, list it in {key}")
+
+
 def normalize(
     cfg: Any,
     keys: Sequence[str],
@@ -714,8 +1025,9 @@ def normalize(
     valid: dict[str, Fields],
     saved: dict[str, Any],
     fitted: dict[str, Normalization] | None = None,
+    vectors: dict[str, Vectors] | None = None,
 ) -> dict[str, Normalization]:
-    """Check and describe the data. A resumed run keeps its statistics, shapes and `keys`."""
+    """Check and describe the data. A resumed run keeps its scales, its data and its `keys`."""
     if saved:
         now = {key: getattr(cfg, key) for key in keys}
         now |= dict.fromkeys(saved["shapes"]) | shapes(train)
@@ -724,11 +1036,19 @@ def normalize(
         fitted = norms_in(saved)
     norms = fitted or {role: fit_normalization(cfg, role, train[role]) for role in train}
     for role, fields in train.items():
+        untouched = fields.stamp and fields.stamp == saved.get("stamps", {}).get(role)
+        if saved and not untouched:
+            norms[role] = _recheck(cfg, norms[role], fields)
         norms[role].report(fields)
         empty = np.flatnonzero(norms[role].missing == 1).tolist()
         require(not empty, f"{fields.name}: channels {empty} are all NaN; leave them out")
+        _leave_out_blanks(fields, norms[role])
+        if cfg.augment:
+            _look_for_vectors(
+                fields, norms[role], vectors[role] if vectors else vectors_of(cfg, role)
+            )
     for role, fields in valid.items():
-        norms[role].survey(fields)
+        _leave_out_blanks(fields, norms[role].survey(fields))
     return norms
 
 
@@ -895,7 +1215,8 @@ def read_input(
     stencils = []
     for along, side, wrap in axes:
         own = along // cfg.factor
-        offset = (along % cfg.factor + 0.5) / cfg.factor - 0.5
+        place = (cfg.factor - 1) / 2 if cfg.alignment == "centre" else 0  # of the coarse point
+        offset = (along % cfg.factor - place) / cfg.factor
         pair = fold(np.stack([own, own + np.where(offset < 0, -1, 1)]), side, wrap)
         coarse, places = np.unique(pair, return_inverse=True)
         wanted.append(coarse)
@@ -948,7 +1269,10 @@ class Loader:
         self.vectors = vectors or {name: vectors_of(cfg, name) for name in fields}
         name, first = next(iter(fields.items()))
         self.windows = dict.fromkeys(fields, 1) | {name: window}
-        self.starts = first.window_starts(window)
+        self.whole_cells = first.whole_cells
+        starts = first.window_starts(window)
+        blank = np.any([each.blank for each in fields.values()], axis=0)
+        self.starts = starts[~blank[starts[:, None] + np.arange(window)].all(1)]
         self.grid = first.grid
         self.size = [math.ceil(min(side, cfg.crop or side) / unit) * unit for side in self.grid]
         whole = np.equal(self.size, self.grid)  # a crop of a periodic axis is not periodic
@@ -1007,6 +1331,15 @@ class Loader:
             arrays.append(np.concatenate(steps))
         return arrays
 
+    def sample_with_data(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
+        """A crop with no data would count as a loss of 0, so it is drawn again."""
+        for _ in range(CROP_TRIES if np.less(self.size, self.grid).any() else 1):
+            arrays = self.sample(index, rng, augment)
+            gaps = [np.isnan(x).any(0) if self.whole_cells else np.isnan(x) for x in arrays]
+            if not any(each.all() for each in gaps):
+                break
+        return arrays
+
     def draw(
         self, step: int | None, positions: Sequence[int]
     ) -> tuple[list[Array], list[float], list[int]]:
@@ -1021,7 +1354,7 @@ class Loader:
         strata = len(self) if step is None else self.cfg.batch_size
         for position in positions:
             rng = sample_rng(self.cfg, step, position)
-            samples.append(self.sample(self.pick(step, position), rng, augment))
+            samples.append(self.sample_with_data(self.pick(step, position), rng, augment))
             quantiles.append((position + rng.random()) / strata)
             seeds.append(int(rng.integers(2**63)))
         return [np.stack(each) for each in zip(*samples, strict=True)], quantiles, seeds
@@ -1102,10 +1435,13 @@ def norms_in(saved: dict[str, Any]) -> dict[str, Normalization]:
     return {name: Normalization.from_state_dict(n) for name, n in saved["normalization"].items()}
 
 
+def _checkpoint_file(path: str | Path) -> Path:
+    return expand(path) / "checkpoint.pt" if expand(path).is_dir() else expand(path)
+
+
 def open_checkpoint(path: str | Path, cls: Any) -> tuple[Any, dict[str, Any]]:
     """The settings and the content of a checkpoint, or of a run folder's latest."""
-    path = Path(path, "checkpoint.pt") if Path(path).is_dir() else Path(path)
-    saved = load_checkpoint(path, cls.script)
+    saved = load_checkpoint(_checkpoint_file(path), cls.script)
     return settings_in(saved, cls), saved
 
 
@@ -1127,22 +1463,62 @@ def keep_earlier_settings(cfg: Any, earlier: Any, given: Collection[str] | None)
     if given is None:
         defaults = type(cfg)(ndim=cfg.ndim)
         given = [key for key in now if repr(now[key]) != repr(getattr(defaults, key))]
-    free = re.compile("train_.*|valid_.*|sensors|init_from|micro_batch|steps|samples")
+    free = {*given, *DATA_KEYS, "init_from", "micro_batch", "steps", "samples"}
     keys = itertools.takewhile("run_dir".__ne__, now)
-    kept = {key: getattr(earlier, key) for key in keys if key not in given and not free.match(key)}
+    kept = {key: getattr(earlier, key) for key in keys if key not in free}
     if (
         not {"steps", "samples"} & {*given}
         and dataclasses.replace(cfg, **kept).steps < earlier.steps
     ):
         kept |= {"steps": earlier.steps, "samples": earlier.samples}
     if kept := {key: value for key, value in kept.items() if value != now[key]}:
-        listed = " ".join(f"{key}={json.dumps(value)}" for key, value in kept.items())
-        say(f"an earlier release began {cfg.run_dir}, so its checkpoint wins: {listed}")
+        say(f"an earlier release began {cfg.run_dir}, so its checkpoint wins: {as_words(kept)}")
         return dataclasses.replace(cfg, **kept)
     return cfg
 
 
 # The run
+
+
+def _lock(file: IO[bytes], busy: str) -> None:
+    """Until the file is closed, or its process dies."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(busy) from None
+    except OSError as error:  # some cluster file systems have no locks
+        warn(f"this file system has no locks, so nothing stops a second job: {error}")
+
+
+def _mark_stopped(path: Path, signals: Sequence[int]) -> None:
+    """Tell a job script that the work is saved but unfinished, and why."""
+    cause = signal.Signals(signals[0]).name if signals else "max_minutes, or another rank"
+    _replace(path, f"{cause}\n".encode())
+
+
+def read_log(content: bytes) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl. A crash can leave half of one, or a run of NUL bytes."""
+    lines = []
+    for line in content.split(b"\n"):
+        with contextlib.suppress(ValueError, RecursionError):
+            lines.append(json.loads(line.rpartition(b"\0")[2]))
+    return [line for line in lines if isinstance(line, dict) and type(line.get("step")) is int]
+
+
+def require_run_folder(path: Path) -> None:
+    """Refuse a folder where a run would replace what no run wrote."""
+    config = path / "config.json"
+    if config.exists():
+        with contextlib.suppress(InputError):
+            if isinstance(values := read_json(config), dict) and {"script", "run_dir"} <= {*values}:
+                return
+        foreign = [config]
+    else:  # a checkpoint that was copied here is checked as it is opened
+        names = ["metrics.jsonl", "best.pt", "snapshot_" + "[0-9]" * 7 + ".pt", "stopped"]
+        foreign = [file for name in names for file in path.glob(name) if file.stat().st_size]
+        foreign = [] if (path / "checkpoint.pt").exists() else foreign
+    for file in foreign:
+        raise InputError(f"{file} is not a run's, but would be replaced; choose another run_dir")
 
 
 class RunFolder:
@@ -1156,20 +1532,20 @@ class RunFolder:
         except ImportError as error:
             raise InputError(f"trackers: {error}; install it with pip") from None
         self.path = Path(config["run_dir"])
+        require_run_folder(self.path)
         with _writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self.metrics = (self.path / "metrics.jsonl").open("a+b")
-        try:
-            fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is training in {self.path}; set run_dir") from None
-        except OSError as error:  # some cluster file systems have no locks
-            say(f"{self.path} cannot be locked against a second job: {error}")
-        (self.path / "stopped").unlink(missing_ok=True)
-        _replace(self.path / "config.json", json.dumps(config, indent=2).encode() + b"\n")
-        self.metrics.seek(0)
-        whole = (line for line in self.metrics if line.endswith(b"}\n"))
-        self.metrics.truncate(sum(len(line) for line in whole if json.loads(line)["step"] <= step))
+        with contextlib.ExitStack() as unless_opened:
+            unless_opened.enter_context(self.metrics)
+            _lock(self.metrics, f"another job is training in {self.path}; set run_dir")
+            latest = self.path / "checkpoint.pt"
+            on_disk = load_checkpoint(latest, config["script"])["step"] if latest.exists() else 0
+            require(on_disk == step, f"another job has just trained in {self.path}; run this again")
+            (self.path / "stopped").unlink(missing_ok=True)
+            _replace(self.path / "config.json", json.dumps(config, indent=2).encode() + b"\n")
+            self._cut_log(step)
+            unless_opened.pop_all()
 
         self.board = self.wandb = None
         if "tensorboard" in found:
@@ -1182,6 +1558,20 @@ class RunFolder:
                 _replace(identity, uuid.uuid4().hex.encode())
             same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
             self.wandb = found["wandb"].init(dir=self.path, config=config, **same_run)
+            # Its own step never goes back, so it would drop the steps done again after a crash.
+            self.wandb.define_metric("*", step_metric="step")
+
+    def _cut_log(self, step: int) -> None:
+        """In place, as the lock is on this file; and only from where it changes."""
+        self.metrics.seek(0)
+        old = self.metrics.read()
+        lines = [json.dumps(line) + "\n" for line in read_log(old) if line["step"] <= step]
+        new = "".join(lines).encode()
+        same = len(new) if old.startswith(new) else _shared_start([old, new])
+        with _writing(self.path / "metrics.jsonl"):
+            self.metrics.truncate(same)
+            self.metrics.write(new[same:])
+            self.metrics.flush()
 
     def log(self, step: int, values: dict[str, float]) -> None:
         values = {name: value for name, value in values.items() if math.isfinite(value)}
@@ -1194,7 +1584,7 @@ class RunFolder:
                 self.board.add_scalar(name, value, step)
             self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb:
-            self.wandb.log(values, step=step, commit=True)
+            self.wandb.log({"step": step} | values)
 
     def save(self, name: str, state: dict[str, Any]) -> None:
         content = io.BytesIO()  # writing to the disk itself, torch would hide the cause of an error
@@ -1202,9 +1592,7 @@ class RunFolder:
         _replace(self.path / name, content.getbuffer())
 
     def mark_stopped(self, signals: Sequence[int]) -> None:
-        """Tell a job script that the run is saved but unfinished, and why."""
-        cause = signal.Signals(signals[0]).name if signals else "max_minutes, or another rank"
-        _replace(self.path / "stopped", f"{cause}\n".encode())
+        _mark_stopped(self.path / "stopped", signals)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `log` has reported what it could not write
@@ -1240,12 +1628,20 @@ class Run:
     ) -> None:
         """Open the latest checkpoint, if there is one, as `saved`. Nothing is written yet."""
         self.deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+        require(cfg.run_dir, "run_dir is empty; name a folder for the run")
+        if str(cfg.run_dir).startswith("~"):
+            cfg = dataclasses.replace(cfg, run_dir=str(expand(cfg.run_dir)))
         self.latest = Path(cfg.run_dir, "checkpoint.pt")
+        on_first_rank(job, self._require_free)
         self.saved: dict[str, Any] = {}
         self.release = RELEASE  # the one that began the run
+        self.samples_seen = 0
         if self.latest.exists():
             earlier, self.saved = open_checkpoint(self.latest, type(cfg))
             self.release = self.saved.get("release", 1)
+            self.samples_seen = self.saved.get(
+                "samples_seen", self.saved["step"] * earlier.batch_size
+            )
             cfg = keep_earlier_settings(cfg, earlier, given) if self.release < RELEASE else cfg
         few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
         require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
@@ -1254,55 +1650,85 @@ class Run:
         self.progress = progress(**_known(progress, self.saved))
         if isinstance(losses := self.progress.losses, list):
             self.progress.losses = {"loss": losses} if losses else {}
+        self.last_step = cfg.steps
+        if cfg.samples:  # batch_size may have changed along the way
+            self.last_step = self.step + math.ceil(
+                (cfg.samples - self.samples_seen) / cfg.batch_size
+            )
+        self.first_step = self.saved_step = self.step
+        self.first_batches: list[Any] = []  # on which weights are tried before they are saved
+        self.first_loss = math.nan
+        self.failed_trials = 0  # in a row
         self.folder: RunFolder | None = None
         self.signals: list[int] = []
         self.stopping = False
+
+    def _require_free(self) -> None:
+        """Before the data is read, which takes long. RunFolder asks again, and keeps the lock."""
+        folder = self.latest.parent
+        require_run_folder(folder)
+        with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("r+b") as log:
+            _lock(log, f"another job is training in {folder}; set run_dir")
 
     @property
     def step(self) -> int:
         """The steps taken."""
         return self.progress.step
 
+    @property
+    def place(self) -> int:
+        """The step for schedules: what it would be, had batch_size always been as it is now."""
+        return self.step + self.cfg.steps - self.last_step
+
     @contextlib.contextmanager
-    def training(self, examples: Any, state: dict[str, Any]) -> Iterator[None]:
+    def training(
+        self, examples: Any, state: dict[str, Any], loss: Callable[[Any], Any]
+    ) -> Iterator[None]:
         """Restore `state`, and hold the folder and the stop signals until the block ends.
 
         `state` names what a checkpoint holds: "model", "optimizer", "scaler", "ema", any other
-        networks, and constants.
+        networks, and constants. `loss` gives a batch's terms, to try weights before they are saved.
         """
         self.examples = examples
         self.state = state
-        if self.step >= self.cfg.steps:
+        self.loss = loss
+        if self.step >= self.last_step:
             say(f"{self.cfg.run_dir} is finished, at step {self.step}; raise steps to train on")
             yield
             return
+        sample = sum(getattr(part, "nbytes", 0) for part in tree_leaves(examples.batch(0, [0])))
+        held = (self.cfg.workers + 2) * self.cfg.batch_size / self.job.ranks
+        require_memory(held * sample, "the data of the steps in hand", "batch_size or crop")
         self._restore()
         with contextlib.ExitStack() as stack:
-            if self.job.rank == 0:
+
+            def open_folder() -> int:
                 self.folder = RunFolder(self._config(), self.step)
                 stack.callback(self.folder.close)
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-                previous = signal.signal(number, lambda number, _: self.signals.append(number))
-                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
+                return self.step
+
+            overtaken = f"another job has just trained in {self.cfg.run_dir}; run this again"
+            require(on_first_rank(self.job, open_folder) == self.step, overtaken)
+            stack.enter_context(catching_signals(self.signals.append))
             weights = sum(parameter.numel() for parameter in state["model"].parameters())
             where = f"{self.job.ranks} ranks on {self.job.device.type}"
             say(f"{weights:,} weights, {where}, {self.job.dtype}")
-            say(
-                f"{'resuming' if self.step else 'starting'} at step {self.step} of {self.cfg.steps}"
-            )
-            self.bar = stack.enter_context(progress_bar("training", self.cfg.steps, self.step))
+            verb = "resuming" if self.step else "starting"
+            say(f"{verb} at step {self.step} of {self.last_step}")
+            self.bar = stack.enter_context(progress_bar("training", self.last_step, self.step))
             self.last_line = (self.step, time.monotonic())
             yield
             dist.barrier()  # torchrun ends all ranks when one fails, so none leaves before the save
-        if self.step == self.cfg.steps:
+        if self.step == self.last_step:
             say(f"finished at step {self.step}: {self.latest}")
         else:
             say(f"stopped at step {self.step}; the same command resumes")
 
     def batches(self) -> Iterator[list[Any]]:
         """This rank's micro-batches for each step, until the last step or a stop."""
-        ahead = prefetch(self.cfg, self.job, self.examples, self.step)
-        for batches in itertools.islice(ahead, max(self.cfg.steps - self.step, 0)):
+        ahead = prefetch(self.cfg, self.job, self.examples, self.place)
+        for batches in itertools.islice(ahead, max(self.last_step - self.step, 0)):
+            self.first_batches = self.first_batches or batches
             yield batches
             if self.stopping:
                 return
@@ -1319,7 +1745,10 @@ class Run:
             dist.all_reduce(shared)
         *values, stops = shared.tolist()
         self.stopping = stops > 0
+        if self.step == self.first_step:
+            self.first_loss = sum(values[: len(losses)])
         self.progress.step += 1
+        self.samples_seen += self.cfg.batch_size
         if math.isfinite(sum(values)):
             for name, value in zip(terms, values, strict=True):
                 self.progress.losses.setdefault(name, []).append(value)
@@ -1327,13 +1756,39 @@ class Run:
             return True
         self.progress.bad_steps += 1
         say(f"step {self.step}: skipped, as the gradient is not finite")
-        failed = f"{MAX_BAD_STEPS} non-finite gradients in a row, up to step {self.step}"
-        advice = "the last checkpoint is intact: lower lr, or try precision=fp32"
-        require(self.progress.bad_steps < MAX_BAD_STEPS, f"{failed}; {advice}")
+        if self.progress.bad_steps >= MAX_BAD_STEPS:
+            self._give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row, up to step {self.step}")
         return False
 
+    def _give_up(self, cause: str) -> typing.NoReturn:
+        kept = f"{self.latest} is intact, at step {self.saved_step}"
+        if not self.saved_step:
+            kept = "no checkpoint was saved"
+        elif self.saved_step == self.first_step and not self.first_loss < DIVERGED:
+            kept = (
+                f"{self.latest} may itself have diverged: if so, copy best.pt or a snapshot over it"
+            )
+        raise InputError(f"{cause}; {kept}. Lower lr, or try precision=fp32")
+
+    @torch.no_grad()
+    def _weights_work(self) -> bool:
+        """A finite gradient can still wreck the weights, so try them on a batch from before."""
+        with self.job.autocast():
+            terms = tree_leaves([self.loss(batch) for batch in self.first_batches])
+        total = torch.stack([term.sum() for term in terms]).sum() / self.cfg.batch_size
+        dist.all_reduce(total)
+        loss = total.item()
+        usual = max(abs(self.first_loss), 1) if math.isfinite(self.first_loss) else 1
+        self.failed_trials = 0 if abs(loss) < DIVERGED * usual else self.failed_trials + 1
+        if self.failed_trials:
+            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+            if self.stopping or self.step == self.last_step or self.failed_trials == MAX_BAD_STEPS:
+                self._give_up(f"{cause} at step {self.step}")
+            say(f"step {self.step}: not saved, as {cause}")  # it may yet recover
+        return not self.failed_trials
+
     def due(self, every: int) -> bool:
-        return self.step % every == 0 or self.step == self.cfg.steps
+        return self.step % every == 0 or self.step == self.last_step
 
     def finish_step(self, scores: dict[str, float]) -> None:
         """Log and save whatever is due. `scores` holds the step's validation, if it had one."""
@@ -1344,16 +1799,21 @@ class Run:
             listed = "  ".join(f"{name} {value:.4g}" for name, value in line.items())
             self.bar.write(f"step {self.step}  {listed}")
             sys.stdout.flush()
+        files = []
         if scores.get("valid_loss", math.inf) < self.progress.best:
-            self.progress.best = scores["valid_loss"]
-            self._save("best.pt")
+            files.append("best.pt")
         if self.cfg.snapshot_every and self.step % self.cfg.snapshot_every == 0:
-            self._save(f"snapshot_{self.step:07d}.pt")
-        last = self.step == self.cfg.steps
+            files.append(f"snapshot_{self.step:07d}.pt")
+        last = self.step == self.last_step
+        periodic = self.due(self.cfg.checkpoint_every) or self.failed_trials
         # While steps fail, the weights may be the cause: keep the checkpoint from before.
-        periodic = self.due(self.cfg.checkpoint_every) and not self.progress.bad_steps
-        if last or self.stopping or periodic:
-            self._save("checkpoint.pt")
+        if last or self.stopping or (periodic and not self.progress.bad_steps):
+            files.append("checkpoint.pt")
+        if files and self._weights_work():
+            self.progress.best = scores["valid_loss"] if "best.pt" in files else self.progress.best
+            self.saved_step = self.step if "checkpoint.pt" in files else self.saved_step
+            for file in files:
+                self._save(file)
         if self.folder and self.stopping and not last:
             self.folder.mark_stopped(self.signals)
 
@@ -1378,7 +1838,10 @@ class Run:
             return
         content = dataclasses.asdict(self.progress)
         content["release"] = self.release
+        content["samples_seen"] = self.samples_seen
         content["config"] = self._config()
+        content["folder"] = os.getcwd()  # from which its paths start
+        content["stamps"] = {name: each.stamp for name, each in self.examples.fields.items()}
         content["shapes"] = shapes(self.examples.fields)
         content["normalization"] = {name: n.state_dict() for name, n in self.examples.norms.items()}
         for key, part in self.state.items():
@@ -1422,29 +1885,56 @@ def require_space(path: Path, size: int) -> None:
 
 
 class Output:
-    """A float32 .npy file that all ranks fill, and that takes its name only when whole."""
+    """A float32 .npy file that takes its name only when whole.
+
+    Until then it is locked, and may end with a note: how much is done, and of what work.
+    """
 
     def __init__(self, path: Path, shape: tuple[int, ...], *inputs: Fields | None) -> None:
-        read = [name for each in inputs if each for part in each.parts for name in part.paths]
-        clash = path.exists() and any(map(path.samefile, read))
-        require(not clash, f"output {path} would overwrite the input; choose another name")
+        self.path = path = expand(path)
+        require_spared(path, [name for each in inputs if each for name in each.files()])
         require(path.suffix == ".npy" and not path.is_dir(), f"output {path} must be a .npy file")
-        self.path = path
-        self.shape = shape
+        self.shape = shape = tuple(map(int, shape))
         self.partial = path.with_name(path.name + ".partial")
+        header = io.BytesIO()
+        layout = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(header, layout)
+        self.header = header.getvalue()
+        self.size = len(self.header) + 4 * math.prod(shape)
+        self.file: Any = None  # of the one process that creates it
 
-    def create(self) -> None:
-        self.partial.unlink(missing_ok=True)
-        require_space(self.path, 4 * math.prod(self.shape))
+    def create(self, work: dict[str, Any] | None = None) -> int:
+        """Lock the partial file. If it holds some of this very `work`, say how much."""
+        held = 512 * self.partial.stat().st_blocks if self.partial.exists() else 0
+        require_space(self.path, self.size - held)
         with _writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            np.lib.format.open_memmap(self.partial, "w+", np.float32, self.shape)
+            self.file = os.fdopen(os.open(self.partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
+            busy = f"another job is writing {self.path}; wait for it, or choose another output"
+            _lock(self.file, busy)
+            opened = os.fstat(self.file.fileno())  # its last owner may just have renamed it
+            require(self.partial.exists() and os.path.samestat(opened, self.partial.stat()), busy)
+            note = json.dumps(work).encode() if work else b""
+            self.file.seek(self.size)
+            done = int.from_bytes(self.file.read(8), "little")
+            if work and self.file.read(len(note) + 1) == note:
+                return done
+            if work and opened.st_size:
+                say(f"{self.partial} is from other settings, input or weights: starting afresh")
+            self.file.truncate(0)
+            os.pwrite(self.file.fileno(), self.header, 0)
+            os.pwrite(self.file.fileno(), bytes(8) + note, self.size)
+        return 0
+
+    def note_done(self, done: int) -> None:
+        with _writing(self.path):
+            os.fsync(self.file.fileno())  # the note must never be ahead of the data
+            os.pwrite(self.file.fileno(), done.to_bytes(8, "little"), self.size)
 
     def write(self, index: int, block: Array) -> None:
         """Write the `index`-th of the equal blocks that make up the file."""
-        # Not through a map: on a shared disk, nodes would overwrite each other's part of a page.
         with _writing(self.path), self.partial.open("r+b") as file:
-            file.seek(4 * (index * block.size - math.prod(self.shape)), os.SEEK_END)
+            file.seek(len(self.header) + 4 * index * block.size)
             file.write(block.astype(np.float32).tobytes())
 
     def write_strip(self, corner: Sequence[int], strip: Array) -> None:
@@ -1456,71 +1946,184 @@ class Output:
         with _writing(self.path), self.partial.open("r+b") as file:
             for plane in np.ndindex(strip.shape[:-2]):
                 first = int(np.ravel_multi_index(np.add(corner, (0, *plane, 0, 0)), shape))
-                file.seek(4 * (first - math.prod(shape)), os.SEEK_END)
+                file.seek(len(self.header) + 4 * first)
                 file.write(strip[plane].astype(np.float32).tobytes())
 
     def finish(self) -> None:
-        self.partial.replace(self.path)
+        with _writing(self.path), self.file:
+            os.fsync(self.file.fileno())
+            self.partial.replace(self.path)
+            self.file.truncate(self.size)  # the note goes last, so no moment loses the work
         say(f"wrote {self.path} {self.shape}")
+
+    def close(self) -> None:
+        """Let go of the lock, and keep what is done."""
+        if self.file:
+            self.file.close()
 
 
 class Prediction:
-    """What a script's sampler works with: settings, an input, and a file that all ranks fill."""
+    """What a script's sampler works with: settings, an input, seeds, and room for the output."""
 
     def __init__(self, cfg: Any, job: Job) -> None:
         self.cfg = cfg
         self.job = job
-        self.input: Fields | None = None
+        self.checksums: list[int] = []  # of the input
         self.output: Any = None
 
     def open_input(
         self, norm: Normalization, why: str = "the model needs", differentiable: bool = False
     ) -> Fields:
-        require(self.cfg.input is not None, "input is not set; give input=FILE")
-        if differentiable and isinstance(self.cfg.input, Tensor):
-            return _Differentiable(self.cfg.input, norm)
-        self.input = Fields("input", self.cfg.input, self.cfg.ndim, len(norm.mean), why)
-        norm.survey(self.input)
-        return self.input
+        source = self.cfg.input
+        require(source is not None, "input is not set; give input=FILE")
+        if differentiable and isinstance(source, Tensor):
+            tensor = _Differentiable(source, norm)
+            self.checksums = norm.survey(tensor.detached()).checksums.tolist()
+            return tensor
+        fields = Fields("input", source, self.cfg.ndim, len(norm.mean), why)
+        self.checksums = norm.survey(fields).checksums.tolist()
+        return fields
+
+    def seed(self, index: int) -> int:
+        """For the noise of a sample, counted through all members. Other inputs get other noise."""
+        if self.cfg.common_noise or not self.checksums:
+            return noise_seed(self.cfg, PREDICT, index)
+        rng = np.random.default_rng([self.cfg.seed, PREDICT, index, *self.checksums])
+        return int(rng.integers(2**63))
 
     def begin(self, shape: tuple[int, ...]) -> None:
         """Make room for the members, each (N, C, *grid)."""
-        path = Path(self.cfg.output or Path(self.cfg.run_dir, "prediction.npy"))
-        members = [self.cfg.members] if self.cfg.members else []
-        self.output = Output(path, (*members, *shape), self.input)
-        if self.job.rank == 0:
-            self.output.create()
-        dist.barrier()
+        x = self.cfg.input
+        flat = ((self.cfg.members or 1) * shape[0], *shape[1:])
+        require_memory(4 * math.prod(flat), f"an output of {flat}", "members, or use predict")
+        tensor = isinstance(x, Tensor)
+        self.output = x.new_empty(flat, dtype=torch.float32) if tensor else np.empty(flat, "f4")
 
     def write(self, index: int, x: Any, across: Sequence[slice] = ()) -> None:
         """Store a sample, counted through all members, or a strip of it."""
-        if across:
-            corner = (index, 0, *[cells.start for cells in across], 0)
-            self.output.write_strip(corner, _to_numpy(x))
-        else:
-            self.output.write(index, x)
+        self.output[index, :, *across] = torch.as_tensor(x) if torch.is_tensor(self.output) else x
+
+    def pieces(self, count: int, most: int) -> Iterator[range]:
+        """This rank's share of the work `range(count)`, at most `most` at a time."""
+        yield from self.job.share(count, most)
 
     def strips(self, count: int, grid: Sequence[int], tile: int) -> Iterator[tuple[int, Any, Any]]:
         """This rank's rows of tiles: the sample, the row's slices, and each tile's cells."""
         *across, along = [[range(n)[at : at + tile] for at in range(0, n, tile)] for n in grid]
-        strips = list(itertools.product(range((self.cfg.members or 1) * count), *across))
-        for index, *row in progress_bar("predicting", strips[self.job.rank :: self.job.ranks]):
-            slices = [slice(cells.start, cells.stop) for cells in row]
-            yield index, slices, [[*row, cells] for cells in along]
+        rows = list(itertools.product(*across))
+        for (strip,) in self.pieces((self.cfg.members or 1) * count * len(rows), 1):
+            index, row = divmod(strip, len(rows))
+            slices = [slice(cells.start, cells.stop) for cells in rows[row]]
+            yield index, slices, [[*rows[row], cells] for cells in along]
 
 
-class _InMemory(Prediction):
+class _FilePrediction(Prediction):
+    """One that can stop and resume. The ranks work in rounds, and only the first one writes.
+
+    NFS writes whole pages, so nodes that wrote their own pieces could undo each other's.
+    """
+
+    def __init__(self, cfg: Any, job: Job, model: Any) -> None:
+        super().__init__(cfg, job)
+        self.model = model
+        self.deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+        self.path = expand(cfg.output or expand(cfg.run_dir) / "prediction.npy")
+        self.marker = self.path.with_name(self.path.name + ".stopped")
+        require_spared(self.path, files_in(cfg.input))
+        checkpoint = _checkpoint_file(cfg.checkpoint or cfg.run_dir)
+        trained_in = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get("folder", "")
+        for folder, settings in (("", cfg), ("", model.cfg), (trained_in, model.cfg)):
+            sources = [getattr(settings, key, None) for key in (*DATA_KEYS, "latitudes")]
+            require_spared(self.path, files_in(sources, folder), "the run's data")
+        self.in_hand: list[tuple[int, Array, Sequence[slice]]] = []
+        self.signals: list[int] = []
+        self.advanced = False
+        self.whole = False
+
+    def _work(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """All that decides the result."""
+        weights = hashlib.sha256()
+        for state in (self.model, *self.model.norms.values()):
+            for tensor in state.state_dict().values():
+                weights.update(_to_numpy(tensor).tobytes())
+        free = {*DATA_KEYS, "run_dir", "checkpoint", "input", "output", "device", "precision"}
+        free |= {"steps", "samples", "batch_size", "micro_batch", "workers", "max_minutes"}
+        settings = {key: value for key, value in vars(self.cfg).items() if key not in free}
+        for key, value in settings.items():
+            if str(value).endswith(".npy") and expand(value).is_file():  # such as latitudes
+                settings[key] = zlib.crc32(expand(value).read_bytes())
+        return {
+            "shape": shape,
+            "input": self.checksums,
+            "weights": weights.hexdigest(),
+            "arithmetic": f"{self.job.device.type} {self.job.dtype}",
+            "settings": repr(settings),
+        }
+
     def begin(self, shape: tuple[int, ...]) -> None:
-        x = self.cfg.input
-        flat = ((self.cfg.members or 1) * shape[0], *shape[1:])
-        try:
-            tensor = isinstance(x, Tensor)
-            self.output = x.new_empty(flat, dtype=torch.float32) if tensor else np.empty(flat, "f4")
-        except (MemoryError, RuntimeError, ValueError):
-            raise InputError(f"an output of {flat} does not fit in memory; use predict") from None
+        shape = (self.cfg.members, *shape) if self.cfg.members else shape
+        self.output = Output(self.path, shape)
+        self.done = on_first_rank(self.job, lambda: self.output.create(self._work(shape)))
+        if self.job.rank == 0:
+            self.marker.unlink(missing_ok=True)
 
     def write(self, index: int, x: Any, across: Sequence[slice] = ()) -> None:
-        self.output[index, :, *across] = torch.as_tensor(x) if torch.is_tensor(self.output) else x
+        self.in_hand.append((index, _to_numpy(x), across))
+
+    def pieces(self, count: int, most: int) -> Iterator[range]:
+        if self.done:
+            say(f"resuming at {self.done} of {count}")
+        with progress_bar("predicting", count, self.done) as bar:
+            while work := range(self.done, count)[: most * self.job.ranks]:
+                each = math.ceil(len(work) / self.job.ranks)
+                if piece := work[self.job.rank * each :][:each]:
+                    yield piece
+                self._hand_in(work.stop)
+                bar.update(len(work))
+                stops = [False] * self.job.ranks
+                dist.all_gather_object(
+                    stops, bool(self.signals) or time.monotonic() > self.deadline
+                )
+                if any(stops) and self.done < count:
+                    say(f"stopped at {self.done} of {count}; the same command resumes")
+                    return
+        self.whole = True
+
+    def _hand_in(self, done: int) -> None:
+        """The first rank stores every rank's piece, one at a time, and then notes them as done."""
+        parcel = [self.in_hand]
+        self.in_hand = []
+        self.done = done
+        if self.job.rank:
+            dist.send_object_list(parcel, dst=0)
+            return
+        for rank in range(self.job.ranks):
+            if rank:
+                dist.recv_object_list(parcel, src=rank)
+            for index, x, across in parcel[0]:
+                if across:
+                    self.output.write_strip((index, 0, *[cells.start for cells in across], 0), x)
+                else:
+                    self.output.write(index, x)
+        self.output.note_done(done)
+        self.advanced = True
+
+    def note_signal(self, number: int) -> None:
+        """The job may be killed before the pieces in hand are done, so leave the mark at once.
+
+        Not so if this launch has done nothing yet, or it could be requeued for ever.
+        """
+        self.signals.append(number)
+        if self.advanced and len(self.signals) == 1:
+            _mark_stopped(self.marker, self.signals)
+
+    def end(self) -> None:
+        self.advanced = False
+        if self.whole:
+            self.output.finish()
+            self.marker.unlink(missing_ok=True)
+        else:
+            _mark_stopped(self.marker, self.signals)
 
 
 Sampler = Callable[[Any, Prediction], None]
@@ -1528,11 +2131,15 @@ Sampler = Callable[[Any, Prediction], None]
 
 def predict(sampler: Sampler, model: Any, keys: Sequence[str], cfg: Any, job: Job) -> None:
     """Run a sampler into its file. The `keys` come from the model, whatever `cfg` says."""
-    call = Prediction(dataclasses.replace(cfg, **{k: getattr(model.cfg, k) for k in keys}), job)
-    sampler(model, call)
-    dist.barrier()
-    if job.rank == 0:
-        call.output.finish()
+    cfg = dataclasses.replace(cfg, **{key: getattr(model.cfg, key) for key in keys})
+    call = _FilePrediction(cfg, job, model)
+    with catching_signals(call.note_signal):
+        try:
+            sampler(model, call)
+            on_first_rank(job, call.end)  # torchrun ends all ranks when one ends, so they wait
+        finally:
+            if call.output:
+                call.output.close()
 
 
 def generate(sampler: Sampler, model: Any, keys: Sequence[str], x: Any, changes: Any) -> Any:
@@ -1547,7 +2154,7 @@ def generate(sampler: Sampler, model: Any, keys: Sequence[str], x: Any, changes:
     require_same(vars(model.cfg), now, "training", "it defines the model, so leave it out")
     cfg.input = x
     device = next(model.parameters()).device
-    call = _InMemory(cfg, Job(0, 1, device, choose_dtype(cfg, device)))
+    call = Prediction(cfg, Job(0, 1, device, choose_dtype(cfg, device)))
     quiet = contextvars.copy_context()
     quiet.run(_QUIET.set, True)
     quiet.run(sampler, model, call)
@@ -1588,6 +2195,7 @@ def check_tiles(
         for name, norm in model.norms.items():  # physical units would round the difference away
             zeros = np.zeros_like(norm.mean)
             plain = {"log": zeros > 0, "never_seen": zeros > 0, "mean": zeros, "std": zeros + 1}
+            plain |= {"minimum": zeros - 5, "maximum": zeros + 5}
             probe.norms[name] = dataclasses.replace(norm, **plain)
         return generate(probe, x, tile=tile, precision="fp32")
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # ./run.sh                            the demo, `score`
 # ./run.sh NAME [key=value ...]       train an experiment of config.json, then predict and score it
-# sbatch run.sh NAME [key=value ...]  the same on each node, requeueing itself until it is done
+# ./run.sh NAME predict [key=value]   only predict
+# sbatch run.sh NAME ...              either, on each node, requeueing itself until it is done
 # ./run.sh setup                      only install, into .venv
 # ./run.sh test [pytest args]         install the test tools too, and run the tests
 #
@@ -35,7 +36,7 @@ install() {
 name=${1:-score}
 shift || true
 case $name in
-  -h | --help) sed -n '2,9s/^# \{0,1\}//p' run.sh && exit ;;
+  -h | --help) sed -n '2,10s/^# \{0,1\}//p' run.sh && exit ;;
 esac
 python=${PYTHON:-$PWD/.venv/bin/python}
 install requirements.txt
@@ -56,31 +57,48 @@ if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
   first=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110} # time to save
-  torchrun=(srun "--ntasks=$SLURM_JOB_NUM_NODES" --ntasks-per-node=1
-    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "${torchrun[@]}"
+  # torchrun would pick the rendezvous's host by its name, which a second network card lacks.
+  # shellcheck disable=SC2016
+  on_node='PET_RDZV_CONF=is_host=$((SLURM_NODEID == 0))${PET_RDZV_CONF:+,$PET_RDZV_CONF} exec "$@"'
+  torchrun=(srun "--ntasks=$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1
+    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}
+    bash -c "$on_node" node "${torchrun[@]}"
     "--nnodes=$SLURM_JOB_NUM_NODES" --rdzv-backend=c10d "--rdzv-id=$batch_job"
     "--rdzv-endpoint=$first:$((20000 + batch_job % 10000))")
 else
   torchrun+=(--standalone --local-addr=127.0.0.1)
 fi
 
+requeue() {
+  echo "$1: requeueing job $batch_job."
+  scontrol requeue "$batch_job"
+  exit
+}
+
+# Runs the script, and returns only if it finished. torchrun exits with 1 after a signal and after
+# a crash alike, but only a clean stop leaves the file $1.
+launch() {
+  local marker=$1 status=0 cause
+  shift
+  rm -f -- "$marker"
+  "${torchrun[@]}" "$script" --experiment "$name" "$@" || status=$?
+  if [[ -f $marker ]]; then
+    cause=$(<"$marker")
+    [[ -z $batch_job || $cause == SIGTERM || $cause == SIGINT ]] || requeue "Stopped by $cause"
+    exit 0
+  fi
+  ((status == 0)) || exit "$status"
+}
+
 if ((demo)) && [[ ! -f data/demo/sensors/valid_c.npy ]]; then # the last file that it writes
   "$python" tools/demo_data.py
 fi
 
-# torchrun exits with 1 after a signal and after a crash alike. Only a clean stop leaves `stopped`.
-rm -f -- "$run_dir/stopped"
-status=0
-"${torchrun[@]}" "$script" --experiment "$name" train "$@" || status=$?
-if [[ -f $run_dir/stopped ]]; then
-  cause=$(<"$run_dir/stopped")
-  if [[ -n $batch_job && $cause != SIGTERM && $cause != SIGINT ]]; then
-    echo "Stopped by $cause: requeueing job $batch_job."
-    scontrol requeue "$batch_job"
-  fi
+if [[ ${1:-} == predict ]]; then
+  launch "$output.stopped" "$@"
   exit
 fi
-((status == 0)) || exit "$status"
+launch "$run_dir/stopped" train "$@"
 if ((!scored)); then
   echo "With no valid_data there is nothing to score. Next: python $script predict --help"
   exit
@@ -91,8 +109,12 @@ if ! "$python" tools/holdout.py "$run_dir"; then
   echo "The run is finished. Next: python $script predict --help"
   exit
 fi
-"${torchrun[@]}" "$script" --experiment "$name" predict "$@" "input=$run_dir/input.npy" \
-  "members=$members"
+if [[ -n $batch_job ]]; then # SLURM's signal reaches only a launch that is running
+  end=$(scontrol show job "$batch_job" | sed -n 's/.* EndTime=\([0-9][^ ]*\).*/\1/p')
+  left=$(($(date -d "${end:-next year}" +%s) - $(date +%s)))
+  ((left > 180 || left > SECONDS)) || requeue "Too little time is left to predict"
+fi
+launch "$output.stopped" predict "$@" "input=$run_dir/input.npy" "members=$members"
 read -ra options <<<"$scoring"
 "$python" tools/evaluate.py --truth "$run_dir/truth.npy" --pred "$output" --run "$run_dir" \
   --input "$run_dir/input.npy" --json "$run_dir/scores.json" --plot "$run_dir/report.png" \

@@ -19,7 +19,7 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,17 +29,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Job, Natural, NonNegative, Normalization, Positive
-from common import PREDICT, Source, Transform, Vectors, WrapAround, average_in_rank_order, extend
-from common import from_patches, generators, noise_like, noise_seed, require, say, to_patches
-from common import VALID, spread_out
+from common import Array, Count, Decay, Few, Job, Many, Natural, NonNegative, Normalization
+from common import Positive, Source, Transform, Vectors, WrapAround, VALID
+from common import average_in_rank_order, extend, from_patches, generators, noise_like, noise_seed
+from common import require, say, spread_out, to_patches
 
 # Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, TRAIN, Fields, prefetch, shapes  # noqa: F401
+from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, Fields, prefetch, shapes  # noqa: F401
 from common import ListProgress as Progress  # noqa: F401
 
 
@@ -57,14 +58,14 @@ class Settings:
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
     # Model
-    widths: tuple[Count, ...] = (32, 64, 128)  # channels at each level of the U-Net
-    blocks: Count = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Count = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    widths: tuple[Many, ...] = (32, 64, 128)  # channels at each level of the U-Net
+    blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
+    patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_median: Positive = 0.5  # median of the log-normal that weights the levels in training
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
-    levels: tuple[Count, Count] = (10, 160)  # intervals of the noise grid, at the start and the end
+    levels: tuple[Many, Many] = (10, 160)  # intervals of the noise grid, at the start and the end
     teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
 
     # Optimization
@@ -86,12 +87,13 @@ class Settings:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
     activation_checkpointing: bool = False  # compute each block twice, to save memory
-    workers: Count = 1  # threads on each rank that read batches ahead
+    workers: Few = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
     checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
     snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
     max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
+    accept_changed_data: bool = False  # resume even if the training data has other values now
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
@@ -99,8 +101,9 @@ class Settings:
     input: Source | None = None  # the coarse fields
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
+    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
-    factor: Count = 4  # fine cells along each side of a coarse one; validation uses it too
+    factor: Few = 4  # fine cells along each side of a coarse one; validation uses it too
     noise_level: Positive | Literal["auto"] = "auto"  # σ; auto takes it from the input's spectrum
     keep_scale: Positive | None = None  # or the shortest wavelength to preserve, in fine cells
     conserve: bool = True  # make each block's mean equal its coarse value
@@ -129,6 +132,9 @@ MODEL_KEYS = (
     *("widths", "blocks", "patch", "sigma_min", "sigma_max"),
 )
 DROWNING = 2  # a scale is lost under noise of this many times its power
+FACTORS = (2, 4, 8)  # at which a log variable's roughness is fitted
+RADAR_ROUGHNESS = np.tile([3.0, 0.0], (len(FACTORS), 1, 1))  # for a checkpoint that has none
+WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and validation are taken
 
 
 # The network. It has no normalization or attention, so a cell depends only on its neighbourhood:
@@ -247,7 +253,8 @@ class ConsistencyModel(nn.Module):
         self.norms = norms
         self.patch = cfg.patch
         self.sigma_min = cfg.sigma_min
-        self.spectrum = np.zeros((2, 0))  # of the training fields, which `load` fills in
+        self.spectrum = np.zeros((2, 0))  # of the training fields
+        self.roughness = RADAR_ROUGHNESS  # (factors, C, 2): see Downscaler
         size = len(norms["data"].mean) * cfg.patch**cfg.ndim
         self.unet = UNet(cfg, size, size)
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
@@ -255,6 +262,10 @@ class ConsistencyModel(nn.Module):
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
         self.components = nn.Parameter(torch.eye(size), requires_grad=False)
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
+
+    def load_statistics(self, saved: dict[str, Any]) -> None:
+        self.spectrum = saved["spectrum"].numpy()
+        self.roughness = saved["roughness"].numpy() if "roughness" in saved else RADAR_ROUGHNESS
 
     def fit_components(self, examples: "Examples") -> None:
         picks = spread_out(len(examples), 128)
@@ -363,6 +374,31 @@ class Examples(common.Loader):
     def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
         return self.sample(index, rng, augment)[0]
 
+    def parts(self, indices: Iterable[int], factor: int = 1) -> tuple[Settings, Iterator[Array]]:
+        """Parts of fields, in physical units and whole blocks; and settings that say which wrap.
+
+        They are the whole fields unless `crop` is set, so that it bounds all of a run's memory.
+        """
+        cfg = self.cfg
+        most = max(cfg.crop, WINDOW[cfg.ndim], factor) if cfg.crop else math.inf
+        sides = [int(min(side, most)) // factor * factor for side in self.grid]
+        spare = np.where(np.greater(self.grid, most), np.subtract(self.grid, sides), 0)
+
+        def read(index: int) -> Array:
+            rng = common.sample_rng(cfg, None, index)
+            for _ in range(common.CROP_TRIES):
+                cells = [
+                    rng.integers(n + 1) + np.arange(side)
+                    for n, side in zip(spare, sides, strict=True)
+                ]
+                x = self.fields["data"].read(self.starts[index], cells)
+                if not np.isnan(x).all():
+                    break
+            return x
+
+        wraps = tuple(wrap and not cut for wrap, cut in zip(cfg.wraps, spare, strict=True))
+        return dataclasses.replace(cfg, periodic=wraps, factor=factor), map(read, indices)
+
 
 def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
     train = common.open_fields(cfg, "train", like={})
@@ -392,19 +428,26 @@ def learning_rate(cfg: Settings, step: int) -> float:
     return cfg.lr * min(1, (step + 1) / (cfg.warmup + 1)) * (1 - step / cfg.steps)
 
 
-def validate(cfg: Settings, job: Job, model: nn.Module, examples: Examples, sigma: float) -> float:
+def validate(
+    cfg: Settings,
+    job: Job,
+    model: nn.Module,
+    examples: Examples,
+    sigma: float,
+    roughness: Array | None = None,
+) -> float:
     """The fair CRPS, in normalized units, of two members drawn from each field's block means.
 
     The consistency loss would be no guide: a constant f makes it vanish, and the grid rescales it.
     """
     total = torch.zeros((), dtype=torch.float64, device=job.device)
-    data = examples.fields["data"]
     norm = examples.norms["data"]
-    whole_blocks = [np.arange(side - side % cfg.factor) for side in data.grid]
     for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
-        truth = np.stack([data.read(row, whole_blocks) for row in piece])
+        within, parts = examples.parts(piece, cfg.factor)
+        truth = np.stack(list(parts))
         known = ~np.isnan(truth)
-        downscaler = Downscaler(cfg, norm, block_means(cfg, np.nan_to_num(truth), known), known)
+        coarse = block_means(cfg, np.nan_to_num(truth), known)
+        downscaler = Downscaler(within, norm, coarse, known, roughness)
         seeds = [[noise_seed(cfg, VALID, 2 * row + member) for row in piece] for member in (0, 1)]
         a, b = (norm.encode(downscaler.sample(job, model, sigma, each)) for each in seeds)
         truth = norm.encode(truth)
@@ -419,17 +462,19 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     run = common.Run(cfg, job, given)
     cfg = run.cfg
     examples, held_out = load_data(cfg, run.saved)
+    common.require_room_for(ConsistencyModel, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = ConsistencyModel(cfg, examples.norms).to(job.device)
     if cfg.tile:
         model.unet.check_tiles(cfg)
     if run.saved:
-        spectrum = run.saved["spectrum"].numpy()
+        model.load_statistics(run.saved)
     else:
         model.fit_components(examples)
-        fine = map(examples.fields["data"].read, spread_out(len(examples)))
-        spectrum = power_spectrum(map(examples.norms["data"].encode, fine), cfg.wraps)
-    valid_sigma = level_for(cfg, spectrum, 0.5 / cfg.factor)
+        within, parts = examples.parts(spread_out(len(examples)))
+        model.spectrum = power_spectrum(map(examples.norms["data"].encode, parts), within.wraps)
+        model.roughness = np.stack([fit_roughness(examples, factor) for factor in FACTORS])
+    valid_sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)
     teacher = copy.deepcopy(model).requires_grad_(False)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if job.device.type == "cpu" and job.ranks > 2:
@@ -443,11 +488,13 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    state |= {"teacher": teacher, "spectrum": torch.from_numpy(spectrum)}
+    state |= {"teacher": teacher, "spectrum": torch.from_numpy(model.spectrum)}
+    state["roughness"] = torch.from_numpy(model.roughness)
+    trial = functools.partial(consistency_loss, model, teacher, device=job.device)
 
-    with run.training(examples, state):  # resumes, locks the folder and catches signals
+    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
-            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.place)
             loss = torch.zeros((), device=job.device)
             for batch in batches:
                 sharing = batch is batches[-1] and job.ranks > 1
@@ -464,9 +511,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
             if finite:
                 scaler.step(optimizer)
                 ema.update()
-                follow = torch.optim.swa_utils.get_ema_multi_avg_fn(
-                    teacher_decay(cfg, run.step - 1)
-                )
+                follow = get_ema_multi_avg_fn(teacher_decay(cfg, run.place - 1))
                 follow(list(teacher.parameters()), list(model.parameters()), None)
             scaler.update()
             optimizer.zero_grad()
@@ -474,7 +519,9 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
             scores = {}
             if held_out and run.due(cfg.valid_every):
                 with ema.average_parameters():
-                    scores["valid_loss"] = validate(cfg, job, model, held_out, valid_sigma)
+                    scores["valid_loss"] = validate(
+                        cfg, job, model, held_out, valid_sigma, model.roughness
+                    )
             run.finish_step(scores)  # logs and saves when due
 
 
@@ -554,23 +601,51 @@ def parting_point(cfg: Settings, spectrum: Array, given: Array) -> float:
 class Downscaler:
     """Draws fine fields for the coarse fields `y`, (B, C, *grid / factor), in physical units."""
 
-    def __init__(self, cfg: Settings, norm: Normalization, y: Array, area: Array) -> None:
+    def __init__(
+        self,
+        cfg: Settings,
+        norm: Normalization,
+        y: Array,
+        area: Array,
+        roughness: Array | None = None,
+    ) -> None:
         """`area` is each fine cell's weight in its block, and 0 where the cell is missing."""
         self.cfg = cfg
         self.norm = norm
         self.area = area * repeat(cfg, ~np.isnan(y))
         self.known = self.area > 0
+        # A log variable is scaled about its floor: 0 for rain, but -log_epsilon for an overdensity.
+        signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
+        self.floor = np.where(signed, -(1 - 1e-6) * norm.epsilon, 0)
         present = block_means(cfg, self.known, self.area)
-        y = np.where(present, y, 0)
-        self.y = np.where(norm.log, y.clip(0), y)
+        self.y = np.where(present, self.clip(y), 0)
         smooth = self.conserve(divide(interpolate(cfg, self.y), interpolate(cfg, present)))
         smooth = norm.encode(np.where(self.known, smooth, np.nan))
-        # The mean of a block's logs falls short of the log of its mean, the more so the rougher it
-        # is: for radar rain about 4 times as far as for this smooth field. Without the rest of that
-        # gap, the model would spread the rain too thin. With no log there is no gap.
-        mean = block_means(cfg, np.nan_to_num(smooth), self.area)
-        gap = np.where(present, mean - norm.encode(np.where(present, self.y, np.nan)), 0)
-        self.start = (smooth + 3 * interpolate(cfg, gap)).astype(np.float32)
+        # Fine fields have a wider log gap than this one, and without the rest of it the model would
+        # spread the rain too thin. It is taken to grow with this gap, and with the wetness squared.
+        wetness = divide(self.y - self.floor, self.y + norm.epsilon) * present * norm.log
+        self.gap = self.log_gap(smooth)
+        self.clues = np.stack([self.gap, wetness**2], axis=-1)
+        roughness = RADAR_ROUGHNESS if roughness is None else roughness
+        at_factor = functools.partial(np.interp, np.log(cfg.factor), np.log(FACTORS))
+        weights = np.apply_along_axis(at_factor, 0, roughness).reshape(-1, *[1] * cfg.ndim, 2)
+        self.start = (smooth + interpolate(cfg, (self.clues * weights).sum(-1))).astype(np.float32)
+
+    def clip(self, x: Array) -> Array:
+        return np.where(self.norm.log, np.maximum(x, self.floor), x)
+
+    def log_gap(self, encoded: Array) -> Array:
+        """The mean of each block's logs less the log of its mean: the rougher it is, the lower."""
+        present = block_means(self.cfg, self.known, self.area) > 0
+        mean = block_means(self.cfg, np.nan_to_num(encoded), self.area)
+        return np.where(present, mean - self.norm.encode(np.where(present, self.y, np.nan)), 0)
+
+    def rows(self, picks: Sequence[int]) -> "Downscaler":
+        """The same for some of its fields, which may repeat."""
+        chosen = copy.copy(self)
+        for name in ("y", "area", "known", "start"):
+            setattr(chosen, name, getattr(self, name)[list(picks)])
+        return chosen
 
     def conserve(self, x: Array) -> Array:
         """Give `x` the block means `y`: by scaling a log variable, and by shifting any other.
@@ -579,20 +654,40 @@ class Downscaler:
         """
         cfg = self.cfg
         log = self.norm.log
+        x = x - self.floor
+        y = self.y - self.floor * (block_means(cfg, self.known, self.area) > 0)
         for refine in (interpolate, interpolate, repeat):
             means = block_means(cfg, x, self.area)
-            even = self.y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
+            even = y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
             x = x + repeat(cfg, even)
-            wanted = refine(cfg, self.y)
+            wanted = refine(cfg, y)
             actual = refine(cfg, means + even)
             x = np.where(log, x * divide(wanted, actual), x + wanted - actual)
-        return x
+        return x + self.floor
 
     def sample(self, job: Job, model: nn.Module, sigma: float, seeds: Sequence[int]) -> Array:
         x = one_pass(self.cfg, job, model, np.nan_to_num(self.start), sigma, seeds)
-        x = self.norm.decode(x)
-        x = np.where(self.norm.log, x.clip(0), x)
+        x = self.clip(self.norm.decode(x))
         return np.where(self.known, self.conserve(x) if self.cfg.conserve else x, np.nan)
+
+
+def fit_roughness(examples: Examples, factor: int) -> Array:
+    """(C, 2): the weights of a Downscaler's clues that give its start the fine fields' mean log."""
+    norm = examples.norms["data"]
+    if not norm.log.any() or min(examples.grid) < factor:
+        return np.zeros((len(norm.mean), 2))
+    cells = math.prod(min(side, WINDOW[examples.cfg.ndim]) for side in examples.grid)
+    cfg, parts = examples.parts(spread_out(len(examples), max(2**20 // cells, 8)), factor)
+    sums = np.zeros((len(norm.mean), 3))
+    for fine in (each[None] for each in parts):
+        known = ~np.isnan(fine)
+        given = Downscaler(cfg, norm, block_means(cfg, np.nan_to_num(fine), known), known)
+        rest = given.log_gap(norm.encode(fine)) - given.gap
+        terms = np.concatenate([given.clues, rest[..., None]], axis=-1)
+        sums += terms.reshape(len(sums), -1, 3).sum(1)
+    gap, wetness, rest = sums.T * norm.log.ravel()
+    times = divide(rest, gap).clip(0, 4)  # beyond that, the smooth field's gap is a poor guide
+    return np.stack([times, divide(rest - times * gap, wetness)], axis=-1)
 
 
 @torch.no_grad()
@@ -651,33 +746,38 @@ def downscale(model: ConsistencyModel, call: common.Prediction) -> None:
     count = len(fields) if fields else cfg.length
     grid = tuple(side * cfg.factor for side in fields.grid) if fields else norm.never_seen.shape[1:]
     require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
+    most = cfg.micro_batch or cfg.batch_size
+    size = 64 * min(count, most) * len(norm.mean) * math.prod(grid)  # copies in float64
+    common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
     absent = norm.absent(grid)
     area = ~absent * (row_areas(cfg, grid[-2]) if fields else 1)
 
     def downscaler(rows: Iterable[int]) -> Downscaler:
         assert fields
-        return Downscaler(cfg, norm, np.stack([fields.read(row) for row in rows]), area)
+        return Downscaler(
+            cfg, norm, np.stack([fields.read(row) for row in rows]), area, model.roughness
+        )
 
     smooth = (downscaler([row]).start[0] for row in spread_out(count))
     sigma = choose_level(cfg, model.spectrum, smooth) if fields else cfg.sigma_max
 
     call.begin((count, *absent.shape))
-    pieces = call.job.share(count, cfg.micro_batch or cfg.batch_size)
-    for piece in common.progress_bar("sampling", pieces):
-        given = downscaler(piece) if fields else None
-        for member in range(cfg.members or 1):
-            indices = [member * count + row for row in piece]
-            seeds = [noise_seed(cfg, PREDICT, index) for index in indices]
-            if given:
-                x = given.sample(call.job, model, sigma, seeds)
-            else:
-                blank = np.zeros((len(piece), *absent.shape), np.float32)
-                x = norm.decode(one_pass(cfg, call.job, model, blank, sigma, seeds))
-                x[:, absent] = np.nan
-            finite = np.isfinite(x) == (given.known if given else ~absent)
-            require(finite.all(), "sampling diverged; try precision=fp32 or an earlier checkpoint")
-            for index, field in zip(indices, x, strict=True):
-                call.write(index, field)
+    members = cfg.members or 1
+    for piece in call.pieces(count * members, most):  # a field's members are adjacent
+        rows = [each // members for each in piece]
+        indices = [each % members * count + each // members for each in piece]
+        seeds = [call.seed(index) for index in indices]
+        if fields:
+            given = downscaler(range(rows[0], rows[-1] + 1)).rows([row - rows[0] for row in rows])
+            x = given.sample(call.job, model, sigma, seeds)
+        else:
+            blank = np.zeros((len(piece), *absent.shape), np.float32)
+            x = norm.decode(one_pass(cfg, call.job, model, blank, sigma, seeds))
+            x[:, absent] = np.nan
+        finite = np.isfinite(x) == (given.known if fields else ~absent)
+        require(finite.all(), "sampling diverged; try precision=fp32 or an earlier checkpoint")
+        for index, field in zip(indices, x, strict=True):
+            call.write(index, field)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
@@ -686,7 +786,7 @@ def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyMod
     with torch.random.fork_rng(devices=[]):
         model = ConsistencyModel(cfg, common.norms_in(saved))
     common.load_weights(model, saved["ema"])
-    model.spectrum = saved["spectrum"].numpy()
+    model.load_statistics(saved)
     return model.requires_grad_(False).eval().to(device)
 
 

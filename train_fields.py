@@ -32,13 +32,14 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Job, Natural, NonNegative, Normalization, Positive
-from common import PREDICT, Source, Transform, Vectors, WrapAround, average_in_rank_order, require
-from common import from_patches, noise_seed, read_input, say, to_patches, turn, vectors_of
+from common import Array, Count, Decay, Few, Fields, Job, Many, Natural, NonNegative, Normalization
+from common import Positive, Source, Transform, Vectors, WrapAround
+from common import average_in_rank_order, from_patches, read_input, require, say, to_patches, turn
+from common import vectors_of
 
 # Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, TRAIN, VALID, prefetch, shapes  # noqa: F401
-from common import first_unpaired, fit_normalization, require_same  # noqa: F401
+from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, first_unpaired  # noqa: F401
+from common import fit_normalization, noise_seed, prefetch, require_same, shapes  # noqa: F401
 from common import uniform_noise as white_noise  # noqa: F401
 
 Criterion = Literal["MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"]
@@ -53,7 +54,8 @@ class Settings:
     train_input: Source | None = None  # the fields to predict them from, paired in order
     valid_data: Source | None = None  # held-out targets, which pick best.pt
     valid_input: Source | None = None  # their inputs
-    factor: Count = 1  # cells of the target along each side of a cell of the input
+    factor: Few = 1  # cells of the target along each side of a cell of the input
+    alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the target's random crops; null takes whole fields
@@ -66,16 +68,16 @@ class Settings:
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
     # Model
-    widths: tuple[Count, ...] = (32, 64)  # channels at each level of the V-Net
-    blocks: Count = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Count = 1  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
+    widths: tuple[Many, ...] = (32, 64)  # channels at each level of the V-Net
+    blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
+    patch: Few = 1  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
     residual: bool | Literal["auto"] = "auto"  # add input to output; auto: where it is a good guess
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
     criterion: Criterion = "MSELoss"  # or L1Loss, SmoothL1Loss, HuberLoss
     adversarial: bool = False  # add a patch discriminator
-    adv_widths: tuple[Count, ...] = (32, 64)  # channels of its layers, which each halve the grid
+    adv_widths: tuple[Many, ...] = (32, 64)  # channels of its layers, which each halve the grid
     adv_conditional: bool = True  # it also sees the interpolated input
     adv_criterion: AdversarialCriterion = "BCEWithLogitsLoss"  # or MSELoss, L1Loss, HuberLoss
     adv_weight: NonNegative = 1.0  # of the adversarial term, beside the content loss
@@ -107,12 +109,13 @@ class Settings:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
     activation_checkpointing: bool = False  # compute each block twice, to save memory
-    workers: Count = 1  # threads on each rank that read batches ahead
+    workers: Few = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
     checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
     snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
     max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
+    accept_changed_data: bool = False  # resume even if the training data has other values now
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
@@ -120,6 +123,7 @@ class Settings:
     input: Source | None = None  # the fields to predict from
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
+    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = 64  # side of the output's tiles; null is whole fields
     script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
 
@@ -139,7 +143,8 @@ SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon"),
-    *("vectors", "input_vectors", "factor", "widths", "blocks", "patch", "residual"),
+    *("vectors", "input_vectors", "factor", "alignment"),
+    *("widths", "blocks", "patch", "residual"),
 )
 DISCRIMINATOR_KEYS = CRITIC_KEYS = ("adversarial", "adv_widths", "adv_conditional")
 FAIRNESS = 0.95  # under 1, so that noise with no use dies out (Lang et al., arXiv 2412.15832)
@@ -461,20 +466,26 @@ class Examples(common.Loader):
 
     def sample(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
         cfg = self.cfg
+        row = self.starts[index]
         cells = [self.crop(axis, rng, augment) for axis in range(cfg.ndim)]
-        outer = common.widen(cells, margin(cfg), self.wraps)
         seed = int(rng.integers(2**62))
-        x = read_input(cfg, self.fields["input"], self.norms, index, outer, seed)
-        y = self.cut("data", index, cells)
+        signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
+        if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
+            cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
+        outer = common.widen(cells, margin(cfg), self.wraps)
+        x = read_input(cfg, self.fields["input"], self.norms, row, outer, seed)
+        y = self.cut("data", row, cells)
         # In numpy: torch would start a second team of threads here, and slow the step's own.
         middle = centre(torch.from_numpy(x)[None], self.size).numpy()[0]
         y[:, np.isnan(middle[: self.fields["input"].channels]).all(0)] = np.nan
-        for axis, side in enumerate(self.grid, start=1):
-            y.swapaxes(0, axis)[side:] = np.nan  # what only fills the stride does not count
+        for axis, (along, side, wrap) in enumerate(
+            zip(cells, self.grid, cfg.wraps, strict=True), 1
+        ):
+            beyond = along >= side + wrap * along[0]  # what only fills the stride does not count
+            y.swapaxes(0, axis)[beyond] = np.nan
         x[np.isnan(x)] = 0
         if not augment:
             return [x, y]
-        signs = rng.choice([-1, 1], cfg.ndim)
         axes = self.swap_axes(rng)
         return [turn(x, vectors_of(cfg, "input"), axes, signs), turn(y, cfg.vectors, axes, signs)]
 
@@ -577,6 +588,8 @@ class Progress:
 def build_networks(
     cfg: Settings, examples: Examples, saved: dict[str, Any], parent: dict[str, Any]
 ) -> tuple[Emulator, Discriminator | None]:
+    for network in (Emulator, Discriminator) if cfg.adversarial else (Emulator,):
+        common.require_room_for(network, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = Emulator(cfg, examples.norms)
     discriminator = Discriminator(cfg, examples.norms) if cfg.adversarial else None
@@ -590,6 +603,8 @@ def build_networks(
         model.fit_whitening(examples)
         model.fit_guess(cfg, examples)
     say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {examples.size}")
+    if cfg.factor > 1:
+        say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
     return model, discriminator
 
 
@@ -614,11 +629,15 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     state["discriminator"] = discriminator or {}
+    plain = (model, model, discriminator, discriminator)
+    trial = functools.partial(field_losses, cfg, plain, device=job.device)
 
-    with run.training(examples, state):  # resumes, locks the folder and catches signals
+    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * schedule(cfg, run.progress)
+                group["lr"] = group["peak"] * schedule(
+                    cfg, Progress(run.place, cuts=run.progress.cuts)
+                )
             active = discriminator if run.step >= cfg.adv_start else None
             networks = (model, calls[0], active, calls[-1])
             loss = torch.zeros((), device=job.device)
@@ -704,9 +723,8 @@ def emulate(model: Emulator, call: common.Prediction) -> None:
     # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
     tile = math.ceil((cfg.tile or max(grid)) / stride(cfg)) * stride(cfg)
     for index, across, spans in call.strips(len(fields), grid, tile):
-        seed = noise_seed(cfg, PREDICT, index)
         row = index % len(fields)
-        read = functools.partial(read_input, cfg, fields, model.norms, row, seed=seed)
+        read = functools.partial(read_input, cfg, fields, model.norms, row, seed=call.seed(index))
         y = model.norms["data"].decode(predict_strip(cfg, call.job, model, read, spans, grid))
         xp = common.library_of(y)
         missing = xp.isnan(y) | xp.asarray(absent[:, *across].copy(), device=y.device)

@@ -30,12 +30,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Job, Natural, NonNegative, Normalization, Positive
-from common import PREDICT, Source, Transform, WrapAround, average_in_rank_order, noise_seed
-from common import Loader, normal_noise, require, say
+from common import Array, Count, Decay, Few, Fields, Job, Loader, Many, Natural, NonNegative
+from common import Normalization, Positive, Source, Transform, WrapAround
+from common import average_in_rank_order, normal_noise, require, say
 
 # Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, TRAIN, VALID, Progress, prefetch, shapes  # noqa: F401
+from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, Progress, noise_seed  # noqa: F401
+from common import prefetch, shapes  # noqa: F401
 from common import normal_noise as white_noise  # noqa: F401
 
 
@@ -59,9 +60,9 @@ class Settings:
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
     # Model
-    widths: tuple[Count, ...] = (32,)  # channels of each block of an encoder, and of a decoder
-    latent: Count = 8  # channels of the shared latent space
-    adv_widths: tuple[Count, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
+    widths: tuple[Many, ...] = (32,)  # channels of each block of an encoder, and of a decoder
+    latent: Many = 8  # channels of the shared latent space
+    adv_widths: tuple[Many, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
 
     # Losses
     hidden_weight: NonNegative = 1.0  # a scene's own bands, hidden from the source and asked back
@@ -94,12 +95,13 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
-    workers: Count = 1  # threads on each rank that read batches ahead
+    workers: Few = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
     checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
     snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
     max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
+    accept_changed_data: bool = False  # resume even if the training data has other values now
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
@@ -109,6 +111,7 @@ class Settings:
     input: Source | None = None  # scenes of any size, with the source's bands
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # draws of the latent; null takes its mean, with no member axis
+    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = 256  # side of the tiles; null is whole scenes
     script: str = "train_gan.py"  # the original, whose experiments and runs a copy opens
 
@@ -451,6 +454,7 @@ def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[st
         require(source, f"sensor '{name}' has no {key}; give it for all or for none")
         title = f"{key} of {name}"
         fields[name] = Fields(title, source, cfg.ndim, len(sensor.bands), "its bands name")
+        fields[name].whole_cells = True
     return fields
 
 
@@ -511,7 +515,7 @@ class Examples:
             self.loaders[name] = Loader(cfg, {name: own}, norms, stream=[place], vectors=vectors)
 
     def __len__(self) -> int:
-        return max(map(len, self.fields.values()))
+        return max(map(len, self.loaders.values()))
 
     def order(self, name: str, epoch: int) -> Array:
         return self.loaders[name].order(epoch)
@@ -525,7 +529,7 @@ class Examples:
     def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Array:
         """(*grid, bands). In validation a sensor with fewer samples runs out, and gives NaN."""
         loader = self.loaders[name]
-        (x,) = loader.sample(index % len(loader), rng, augment)
+        (x,) = loader.sample_with_data(index % len(loader), rng, augment)
         return np.moveaxis(x, 0, -1) * (1 if index < len(loader) else np.nan)
 
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
@@ -550,7 +554,8 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Ex
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
     fitted = None if saved else fit_normalization(cfg, bands, train)
-    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved, fitted)
+    vectors = {name: vectors_of(cfg, bands, name) for name in bands}
+    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved, fitted, vectors)
     return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -577,7 +582,7 @@ def schedule(cfg: Settings, step: int) -> float:
 def validate(cfg: Settings, job: Job, model: Translator, examples: Examples) -> float:
     """The error on hidden bands, and on shared ones in normalized units, at the latent's mean."""
     total = torch.zeros((), dtype=torch.float64, device=job.device)
-    counts = [len(fields) for fields in examples.fields.values()]
+    counts = [len(loader) for loader in examples.loaders.values()]
     for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
         batch = examples.batch(None, piece)
         for s, t in itertools.permutations(range(len(counts)), 2):
@@ -597,6 +602,8 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     run = common.Run(cfg, job, given)
     cfg = run.cfg
     bands, examples, held_out = load_data(cfg, run.saved)
+    common.require_room_for(Translator, cfg, bands)
+    common.require_room_for(Discriminators, cfg, bands)
     torch.manual_seed(cfg.seed)
     model = Translator(cfg, bands, examples.norms)
     discriminator = Discriminators(cfg, bands)
@@ -619,11 +626,13 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     state |= {"discriminator": discriminator, "bands": bands}
+    plain = (model, model, discriminator, discriminator)
+    trial = functools.partial(translation_losses, cfg, plain, device=job.device)
 
-    with run.training(examples, state):  # resumes, locks the folder and catches signals
+    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
-            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, run.step)
-            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, run.step)
+            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, run.place)
+            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, run.place)
             loss = torch.zeros((), device=job.device)
             for batch in batches:
                 sharing = batch is batches[-1] and job.ranks > 1
@@ -709,7 +718,7 @@ def synthesize(model: Translator, call: common.Prediction) -> None:
     call.begin((len(fields), len(bands[target]), *grid))
     pair = [list(bands).index(name) for name in (source, target)]
     for index, across, spans in call.strips(len(fields), grid, cfg.tile or max(grid)):
-        seed = noise_seed(cfg, PREDICT, index)
+        seed = call.seed(index)
         scene = functools.partial(read, index % len(fields))
         tiles = [translate_tile(cfg, call.job, model, pair, scene, s, grid, seed) for s in spans]
         call.write(index, model.norms[target].decode(np.concatenate(tiles, axis=-1)), across)

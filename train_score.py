@@ -33,12 +33,14 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Fields, Job, Natural, NonNegative, Normalization, Positive
-from common import PREDICT, Source, Transform, Vectors, WrapAround, average_in_rank_order, extend
-from common import from_patches, generators, noise_like, noise_seed, require, say, to_patches
+from common import Array, Count, Decay, Few, FewOrZero, Fields, Job, Many, Natural, NonNegative
+from common import Normalization, Positive, Source, Transform, Vectors, WrapAround
+from common import average_in_rank_order, extend, from_patches, generators, noise_like, require, say
+from common import to_patches
 
 # Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, TRAIN, VALID, open_fields, prefetch, shapes  # noqa: F401
+from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, noise_seed  # noqa: F401
+from common import open_fields, prefetch, shapes  # noqa: F401
 from common import ListProgress as Progress  # noqa: F401
 
 
@@ -60,13 +62,13 @@ class Settings:
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
     input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
-    markov_order: Natural = 0  # a sequence prior learns windows of 2 * markov_order + 1 steps
+    markov_order: FewOrZero = 0  # a sequence prior learns windows of 2 * markov_order + 1 steps
 
     # Model
-    widths: tuple[Count, ...] = (32, 64, 128)  # channels at each level of the U-Net
-    blocks: Count = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Count = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
-    static_channels: Natural = 0  # learned maps, as of coasts; they tie the model to its grid
+    widths: tuple[Many, ...] = (32, 64, 128)  # channels at each level of the U-Net
+    blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
+    patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
@@ -92,12 +94,13 @@ class Settings:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
     compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
     activation_checkpointing: bool = False  # compute each block twice, to save memory
-    workers: Count = 1  # threads on each rank that read batches ahead
+    workers: Few = 1  # threads on each rank that read batches ahead
     log_every: Count = 100  # steps between lines of metrics.jsonl
     valid_every: Count = 500  # steps between validations
     checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
     snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
     max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
+    accept_changed_data: bool = False  # resume even if the training data has other values now
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
@@ -105,12 +108,13 @@ class Settings:
     input: Source | None = None  # fields to condition on, or a prior's observations
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
+    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
-    sample_steps: Count = 32  # noise levels that the sampler visits
+    sample_steps: Many = 32  # noise levels that the sampler visits
     stochasticity: NonNegative = 0.0  # fresh noise in sampling: 0 is the ODE, 1 the reverse SDE
     length: Count = 16  # steps to draw from a prior that has no input
-    factor: Count = 1  # an observation is the mean of this many cells along each axis
-    time_factor: Count = 1  # observations are this many steps apart
+    factor: Few = 1  # an observation is the mean of this many cells along each axis
+    time_factor: Few = 1  # observations are this many steps apart
     obs_noise: NonNegative | tuple[NonNegative, ...] = 0.0  # their error, in physical units
     solver_steps: Count = 4  # iterations of the guidance's linear solve at each noise level
     script: str = "train_score.py"  # the original, whose experiments and runs a copy opens
@@ -432,6 +436,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     run = common.Run(cfg, job, given)
     cfg = run.cfg
     examples, held_out = load_data(cfg, run.saved)
+    common.require_room_for(Denoiser, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, examples.norms).to(job.device)
     if cfg.tile:
@@ -449,10 +454,11 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
+    trial = functools.partial(denoising_loss, model, device=job.device, input_noise=cfg.input_noise)
 
-    with run.training(examples, state):  # resumes, locks the folder and catches signals
+    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
-            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.place)
             loss = torch.zeros((), device=job.device)
             for batch in batches:
                 sharing = batch is batches[-1] and job.ranks > 1
@@ -656,6 +662,9 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
         grid = tuple(side * cfg.factor for side in fields.grid)
     tied = f"static_channels ties this model to the grid {norm.never_seen.shape[1:]}, not {grid}"
     require(grid == norm.never_seen.shape[1:] or not cfg.static_channels, tied)
+    held = min(count, cfg.micro_batch or cfg.batch_size) if conditional else count
+    size = 40 * held * len(norm.mean) * math.prod(grid)  # the sampler's copies, in float32
+    common.require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
     present = torch.from_numpy(~norm.absent(grid)).to(call.job.device)
     observations = None
     if fields and not conditional:
@@ -668,35 +677,33 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
         return x0 * known  # missing cells were 0 in training, and had no loss
 
     def draw(denoiser: Denoise, like: Tensor, piece: range) -> Tensor:
-        def counted(x: Tensor, sigma: float) -> Tensor:
-            bar.update()
-            return denoiser(x, sigma).detach()
+        with common.progress_bar("sampling", cfg.sample_steps) as bar:
 
-        return sample(cfg, counted, like, [noise_seed(cfg, PREDICT, index) for index in piece])
+            def counted(x: Tensor, sigma: float) -> Tensor:
+                bar.update()
+                return denoiser(x, sigma).detach()
+
+            return sample(cfg, counted, like, [call.seed(index) for index in piece])
 
     call.begin((count, *present.shape))
     members = cfg.members or 1
     most = cfg.micro_batch or cfg.batch_size
-    pieces = call.job.share(members * count, most) if conditional else call.job.share(members, 1)
-    with common.progress_bar("sampling", len(pieces) * cfg.sample_steps) as bar:
-        for piece in pieces:
-            if fields and conditional:
-                rows = np.stack([fields.read(index % count) for index in piece])
-                condition = torch.from_numpy(model.norms["input"].encode(rows)).to(present.device)
-                known = present & ~condition.isnan().all(dim=1, keepdim=True)
-                given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
-                x = draw(given, known, piece)
-            else:
-                known = present
-                like = present.expand(1, max(count, cfg.window), *present.shape)
-                prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
-                x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[0, :count]
-                piece = range(piece.start * count, (piece.start + 1) * count)
-            require(
-                x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps"
-            )
-            for index, field in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):
-                call.write(index, norm.decode(field))
+    for piece in call.pieces(members * count, most) if conditional else call.pieces(members, 1):
+        if fields and conditional:
+            rows = np.stack([fields.read(index % count) for index in piece])
+            condition = torch.from_numpy(model.norms["input"].encode(rows)).to(present.device)
+            known = present & ~condition.isnan().all(dim=1, keepdim=True)
+            given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
+            x = draw(given, known, piece)
+        else:
+            known = present
+            like = present.expand(1, max(count, cfg.window), *present.shape)
+            prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
+            x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[0, :count]
+            piece = range(piece.start * count, (piece.start + 1) * count)
+        require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
+        for index, field in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):
+            call.write(index, norm.decode(field))
 
 
 @torch.inference_mode(False)

@@ -108,12 +108,16 @@ def metrics(run_dir):
     return [{k: v for k, v in line.items() if k != "samples_per_second"} for line in lines]
 
 
-def wait_for_step(process, run_dir, step):
+def wait_until(process, condition):
     deadline = time.monotonic() + 300
-    while not any(line["step"] >= step for line in metrics(run_dir)):
+    while not condition():
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def wait_for_step(process, run_dir, step):
+    wait_until(process, lambda: any(line["step"] >= step for line in metrics(run_dir)))
 
 
 def checkpoint(run_dir, name="checkpoint.pt"):
@@ -127,7 +131,7 @@ def assert_same_run(first, second):
     b = checkpoint(second)
     assert a.pop("bands", None) == b.pop("bands", None)
     assert a["optimizer"] and a["ema"]
-    del a["config"], b["config"]
+    del a["config"], b["config"], a["folder"], b["folder"]
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
@@ -137,15 +141,19 @@ def assert_same_losses(first, second):
         assert a == pytest.approx(b, rel=1e-4)
 
 
-def intercept(case, monkeypatch, calls, change):
-    """Pass the loss through `change` at some of its calls."""
+def intercept(case, monkeypatch, calls, change, training=True):
+    """Pass the loss through `change` at some of its calls in training, or else outside it."""
     module = importlib.import_module(case.module)
     compute = getattr(module, case.loss)
     count = itertools.count(1)
 
     def intercepted(*args, **kwargs):
         loss = compute(*args, **kwargs)
-        return tree_map(change, loss) if next(count) in calls else loss
+        return (
+            tree_map(change, loss)
+            if torch.is_grad_enabled() == training and next(count) in calls
+            else loss
+        )
 
     monkeypatch.setattr(module, case.loss, intercepted)
 

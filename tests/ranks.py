@@ -26,7 +26,7 @@ finish_step = common.Run.finish_step
 
 
 def poisoned(*args, **kwargs):
-    factor = math.nan if next(calls) == 3 and rank == 1 else 1
+    factor = math.nan if torch.is_grad_enabled() and next(calls) == 3 and rank == 1 else 1
     return tree_map(lambda term: term * factor, loss(*args, **kwargs))
 
 

@@ -10,6 +10,8 @@ fi
 ip link set lo up
 # The resolver offers IPv4 only if an address other than 127.0.0.1 exists.
 ip address add 127.0.0.2/8 dev lo
+# The first node is reached by an address that its name does not have, as on a second network card.
+ip address add 192.0.2.1/32 dev lo
 hostname localhost
 
 state=$(mktemp -d)
@@ -30,7 +32,7 @@ ProctrackType=proctrack/linuxproc
 MpiDefault=none
 MailProg=/bin/true
 SchedulerParameters=sched_interval=2
-NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001
+NodeName=one NodeHostname=localhost NodeAddr=192.0.2.1 Port=17001
 NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002
 PartitionName=all Nodes=ALL Default=YES
 CONF

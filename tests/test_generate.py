@@ -163,7 +163,9 @@ def test_fields_are_differentiable_in_every_way(rng, settings):
     weights = torch.randn(2, 2, 2, 6 * factor, 4 * factor)
 
     def f(x):
-        return (train_fields.generate(model, x, members=2).nan_to_num() * weights).sum()
+        return (
+            train_fields.generate(model, x, members=2, common_noise=True).nan_to_num() * weights
+        ).sum()
 
     f(x).backward()
     assert x.grad.isfinite().all()
@@ -200,6 +202,7 @@ def test_wrap_around_works_under_torch_func():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.slow
 def test_the_manuals_examples_run_as_written(rng, page):
     """On small boxes whose displacement is a known smoothing of the input."""
     x = rng.standard_normal((4, 3, 8, 8, 8)).astype(np.float32)

@@ -37,12 +37,15 @@ def test_the_wheel_holds_every_script_and_every_command():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_outside_the_checkout(origin, rng):
-    source = f"{build_wheel()}[convert]" if origin == "wheel" else f"git+{ROOT.as_uri()}"
-    shutil.rmtree("source", ignore_errors=True)
+def test_an_installed_copy_runs_outside_the_checkout(rng):
     shell(sys.executable, "-m", "venv", "env")
-    shell("env/bin/pip", "install", "--no-compile", "-c", ROOT / "requirements.txt", source)
+    install = ("env/bin/pip", "install", "--no-compile", "-c", ROOT / "requirements.txt")
+    shell(*install, f"git+{ROOT.as_uri()}")
+    for command in COMMANDS:  # with no extras
+        assert "usage:" in shell(f"env/bin/{command}", "--help")
+    shell("env/bin/pip", "uninstall", "--yes", "field-emulators")
+    shell(*install, f"{build_wheel()}[convert]")
+    shutil.rmtree("source")
     np.save("x.npy", rng.random((4, 2, 8, 8)))
     sensors = {name: {"train_data": "x.npy", "bands": ["u", name]} for name in "ab"}
     own = {
@@ -60,8 +63,6 @@ def test_an_installed_copy_runs_outside_the_checkout(origin, rng):
             *words(settings),
         )
         assert checkpoint(f"runs/{module.removeprefix('train_')}")["step"] == 2
-    for command in COMMANDS:
-        assert "usage:" in shell(f"env/bin/{command}", "--help")
     assert "RMSE" in shell("env/bin/field-evaluate", "--truth", "x.npy", "--pred", "x.npy")
     assert "nothing looks wrong" in shell("env/bin/field-convert", "--check", "x.npy")
     shutil.rmtree("env")

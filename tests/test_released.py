@@ -104,16 +104,16 @@ def test_a_released_script_runs_on_this_common_and_hands_its_run_over(case, old_
 
     predicting = case.predicting | {"run_dir": "old", "members": 2}
     call(old_script, "predict", **predicting, output="old.npy")
-    call(case.module, "predict", **predicting, output="new.npy")
+    call(case.module, "predict", **predicting, output="new.npy", common_noise=True)
     np.testing.assert_allclose(np.load("new.npy"), np.load("old.npy"), atol=1e-4)
 
 
 def test_format_1_still_predicts_and_resumes(case, old_run):
-    call(case.module, "predict", input="x.npy")
+    call(case.module, "predict", input="x.npy", common_noise=True)
     expected = np.load(f"{old_run}.npy")
     np.testing.assert_allclose(np.load(f"{old_run}/prediction.npy"), expected, atol=1e-3)
     script = importlib.import_module(case.module)
-    y = script.generate(script.load(old_run), np.load("x.npy"))
+    y = script.generate(script.load(old_run), np.load("x.npy"), common_noise=True)
     np.testing.assert_allclose(y, expected, atol=1e-3)
     assert script.Settings(**checkpoint(old_run)["config"]).lr == 0.02
 

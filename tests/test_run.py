@@ -118,6 +118,7 @@ def test_a_signal_finishes_the_step_and_costs_nothing(solo, monkeypatch, number)
     assert_same_run(solo.run_dir, "run")
 
 
+@pytest.mark.slow
 def test_a_live_run_is_locked_and_a_signal_to_one_rank_stops_all(solo):
     settings = solo.settings | {"steps": 10**6, "checkpoint_every": 10**6, "log_every": 1}
     with running(solo.script, ranks=2, fork=True, **settings, run_dir="run") as process:
@@ -141,7 +142,7 @@ def test_train_gives_back_its_signals_and_its_lock(solo, monkeypatch, crash):
     numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
     handlers = list(map(signal.getsignal, numbers))
     with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
-        intercept(solo, patch, [9] * crash, lambda _: 1 / 0)
+        intercept(solo, patch, [7] * crash, lambda _: 1 / 0)
         caught = stack.enter_context(pytest.raises(ZeroDivisionError)) if crash else None
         solo.train()
     assert list(map(signal.getsignal, numbers)) == handlers
@@ -184,6 +185,7 @@ def test_tensorboard_continues_across_a_resume(solo):
     assert [point.value for point in board] == pytest.approx([m["loss"] for m in metrics("run")])
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_in_one_run_across_a_resume(solo, monkeypatch):
     records = pytest.importorskip("wandb.proto.wandb_internal_pb2")
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}
@@ -203,7 +205,7 @@ def test_wandb_goes_on_in_one_run_across_a_resume(solo, monkeypatch):
             size = int.from_bytes(rest[4:6], "little")
             record, rest = records.Record.FromString(rest[7 : 7 + size]), rest[7 + size :]
             row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
-            losses |= {row["_step"]: row["loss"]} if row else {}
+            losses |= {row["step"]: row["loss"]} if row else {}
     assert losses == {line["step"]: line["loss"] for line in metrics("run")}
 
 
@@ -225,6 +227,7 @@ def test_auto_takes_bf16_only_where_it_is_native(solo, monkeypatch, native):
     assert ("bfloat16" in solo.train(precision="auto", steps=1).out) == native
 
 
+@pytest.mark.slow
 def test_every_thread_flushes_denormals(solo):
     program = f"""import torch, {solo.module} as script
 script.main()
@@ -235,6 +238,7 @@ print("kept", int((2 * least).view(torch.int32).count_nonzero()))"""
     assert "kept 0\n" in subprocess.check_output(command, env=environment, text=True)
 
 
+@pytest.mark.slow
 def test_bad_input_under_torchrun_is_said_once(solo):
     output = run(
         solo.script, ranks=2, **with_files(solo.settings, lambda _: "absent.npy"), status=1

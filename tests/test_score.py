@@ -220,6 +220,7 @@ def test_windows_compose_in_bounded_batches(most):
     assert max(sizes) == min(most, 7)
 
 
+@pytest.mark.slow
 def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
     """An AR(1) process in time, for which windows of 3 are nearly exact, with smooth fields."""
     steps, side, noise, members = 5, 4, 0.2, 200
@@ -344,6 +345,7 @@ def test_static_channels_learn_a_place_and_refuse_another_grid(rng):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ERA5")
+@pytest.mark.slow
 def test_the_defaults_learn_on_real_weather_with_far_apart_scales():
     files = {
         f"{split}_data": SHARED / f"weather_era5_atlantic/{split}.npy"

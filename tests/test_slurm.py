@@ -37,7 +37,11 @@ def submit(options, *settings):
     tiny |= {"widths": [4], "batch_size": 2, "log_every": 10, "checkpoint_every": 10**6}
     tiny |= {"steps": 10**6}
     Path("my checkout/config.json").write_text(json.dumps({"tiny": tiny}))
-    script = ["my checkout/run.sh", "tiny", "run_dir=runs/a run", *settings]
+    return submit_again(options, *settings)
+
+
+def submit_again(options, *words):
+    script = ["my checkout/run.sh", "tiny", *words, "run_dir=runs/a run"]
     return slurm("sbatch", "--parsable", "--output=job.log", *options.split(), *script).strip()
 
 
@@ -55,6 +59,12 @@ def wait(condition):
 def outcome(job):
     wait(lambda: describe(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
     return describe(job)["JobState"], int(describe(job)["Restarts"])
+
+
+def newest_process(job, node):
+    """That is the rank."""
+    listed = slurm("scontrol", "listpids", f"{job}.0", node).splitlines()[1:]
+    return max(int(line.split()[0]) for line in listed)
 
 
 def test_two_nodes_save_before_the_time_limit_and_requeue_until_done():
@@ -92,6 +102,28 @@ def test_an_error_in_the_settings_does_not_requeue(mistake):
 def test_a_crash_does_not_requeue():
     job = submit("--nodes=2 --time=60")
     wait(lambda: metrics(RUN))
-    listed = slurm("scontrol", "listpids", f"{job}.0", "two").splitlines()[1:]
-    os.kill(max(int(line.split()[0]) for line in listed), signal.SIGKILL)  # the newest is the rank
+    os.kill(newest_process(job, "two"), signal.SIGKILL)
     assert outcome(job) == ("FAILED", 0)
+
+
+def test_a_crash_ends_a_node_that_would_go_on_waiting():
+    """A stopped rank stands for one that NCCL keeps waiting for its dead peer."""
+    job = submit("--nodes=2 --time=60")
+    wait(lambda: metrics(RUN))
+    for node, number in {"one": signal.SIGSTOP, "two": signal.SIGKILL}.items():
+        os.kill(newest_process(job, node), number)
+    assert outcome(job) == ("FAILED", 0)
+
+
+def test_predict_requeues_until_its_file_is_whole():
+    assert outcome(submit("--time=60", "steps=2")) == ("COMPLETED", 0)
+    words = ["predict", "input=x.npy", "members=2000", "micro_batch=2"]
+    job = submit_again("--nodes=2 --time=60", *words, "output=long.npy")
+    partial = Path("my checkout/long.npy.partial")
+    wait(lambda: partial.exists() and partial.stat().st_blocks > 1000)
+    slurm("scancel", "--signal=USR1", job)  # as at the time limit
+    assert outcome(job) == ("COMPLETED", 1), Path("job.log").read_text()
+    assert "Stopped by SIGUSR1" in (log := Path("job.log").read_text()) and "resuming at" in log
+    assert outcome(submit_again("--time=60", *words, "output=whole.npy")) == ("COMPLETED", 0)
+    resumed, whole = (np.load(f"my checkout/{name}.npy") for name in ("long", "whole"))
+    np.testing.assert_allclose(resumed, whole, atol=1e-5)

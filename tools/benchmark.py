@@ -42,7 +42,7 @@ from benchmarks.memory import activations, memory
 from benchmarks.peers import quality, sampling
 from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
 from benchmarks.speed import pipeline, published, ranks, throughput
-from common import exit_on_bad_input
+from common import exit_on_bad_input, expand
 
 
 def hardware() -> dict[str, Any]:
@@ -67,7 +67,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("name", choices=benchmarks, metavar="NAME")
-    parser.add_argument("--json", type=Path, help="write the figures here too")
+    parser.add_argument("--json", type=expand, help="write the figures here too")
     args = parser.parse_args()
     with (
         exit_on_bad_input(),

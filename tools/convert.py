@@ -343,7 +343,7 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
 
 
 def suspicions(fields: Fields) -> list[str]:
-    norm = Normalization.fit(fields)
+    norm = Normalization.fit(fields, wary=False)
     found = []
     norm.report(fields)
     *sides, last = fields.grid
@@ -379,9 +379,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("files", nargs="*", type=Path, help="NetCDF, Zarr or HDF5; with --like, one prediction")
+    add(
+        "files",
+        nargs="*",
+        type=common.expand,
+        help="NetCDF, Zarr or HDF5; with --like, one prediction",
+    )
     add("--variables", nargs="+", metavar="NAME", help="the channels, in this order")
-    add("--output", type=Path, help="FILE.npy, a folder for the splits, or FILE.nc")
+    add("--output", type=common.expand, help="FILE.npy, a folder for the splits, or FILE.nc")
     add("--split", action="append", metavar="NAME=START/END", help="dates, both included; or rows")
     add("--time", metavar="DIM", help="the dimension of the samples, if it is not time")
     add("--grid", nargs="+", metavar="DIM", help="the grid's dimensions; others become channels")
@@ -389,7 +394,12 @@ def main() -> None:
     add("--scale", type=float, default=1.0, help="multiply by this, where the file is not CF")
     add("--offset", type=float, default=0.0, help="and then add this")
     add("--units", help="of the result, where the file does not say")
-    add("--like", type=Path, metavar="FILE.npy", help="write NetCDF, with this file's coordinates")
+    add(
+        "--like",
+        type=common.expand,
+        metavar="FILE.npy",
+        help="write NetCDF, with this file's coordinates",
+    )
     add("--check", type=common.parse_value, metavar="SOURCE", help="look for the usual mistakes")
     add("--ndim", type=int, choices=[2, 3], default=2, help="axes of the grid, for --check")
     args = parser.parse_intermixed_args()

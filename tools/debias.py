@@ -26,6 +26,7 @@ from common import (
     Normalization,
     Output,
     exit_on_bad_input,
+    expand,
     one_each,
     parse_value,
     require,
@@ -137,7 +138,7 @@ def main() -> None:
     parser.add_argument(
         "--input", type=parse_value, help="the run to correct; default: the historical"
     )
-    parser.add_argument("--output", type=Path, required=True, help="the .npy file to write")
+    parser.add_argument("--output", type=expand, required=True, help="the .npy file to write")
     parser.add_argument(
         "--transform", nargs="+", choices=["none", "log"], required=True, help="one, or one each"
     )

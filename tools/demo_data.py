@@ -23,6 +23,7 @@ sensors/{train,valid}_{a,b,c}.npy, three imagers that view vegetation, soil, wat
 import argparse
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +32,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
+
+sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+from owned import save_arrays
+
+from common import exit_on_bad_input, expand
 
 Array = NDArray[np.float64]
 
@@ -282,9 +288,7 @@ def scene(rng: np.random.Generator, side: int = 32) -> dict[str, Array]:
 
 
 def save(path: Path, fields: Tensor) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.save(path, fields.numpy())
-    print(f"{path}  {tuple(fields.shape)}")
+    save_arrays(path.parent, {path.name: fields.numpy()}, path.parent.parent == Path("data/demo"))
 
 
 def make_cosmo(folder: Path, seed: int, boxes: int) -> None:
@@ -332,21 +336,22 @@ def main() -> None:
     parser.add_argument(
         "which", nargs="?", choices=["cosmo", "flow", "rain", "sensors"], help="default: all"
     )
-    parser.add_argument("--out", type=Path, default=Path("data/demo"), help="default: data/demo")
+    parser.add_argument("--out", type=expand, default=Path("data/demo"), help="default: data/demo")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--boxes", type=int, default=128, help="for training; 1/8 more validate")
     parser.add_argument("--frames", type=int, default=128, help="in each trajectory of the flow")
     args = parser.parse_args()
     if min(args.boxes, args.frames) < 1 or args.seed < 0:
         parser.error("--boxes and --frames must be at least 1, and --seed at least 0")
-    if args.which in (None, "cosmo"):
-        make_cosmo(args.out / "cosmo", args.seed, args.boxes)
-    if args.which in (None, "flow"):
-        make_flow(args.out / "flow", args.seed, args.frames)
-    if args.which in (None, "rain"):
-        make_rain(args.out / "rain", args.seed)
-    if args.which in (None, "sensors"):
-        make_sensors(args.out / "sensors", args.seed)
+    with exit_on_bad_input():
+        if args.which in (None, "cosmo"):
+            make_cosmo(args.out / "cosmo", args.seed, args.boxes)
+        if args.which in (None, "flow"):
+            make_flow(args.out / "flow", args.seed, args.frames)
+        if args.which in (None, "rain"):
+            make_rain(args.out / "rain", args.seed)
+        if args.which in (None, "sensors"):
+            make_sensors(args.out / "sensors", args.seed)
 
 
 if __name__ == "__main__":

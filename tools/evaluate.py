@@ -21,6 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from grids import block_means, shells, spectra
 
+import common
 from common import Array, Fields, InputError, exit_on_bad_input, parse_value, require
 
 QUANTILES = (0.9, 0.99, 0.999)
@@ -346,7 +347,9 @@ def main() -> None:
     parser.add_argument(
         "--truth", type=parse_value, required=True, help="a path, glob or JSON source"
     )
-    parser.add_argument("--pred", type=Path, required=True, help="([members,] N, C, *grid)")
+    parser.add_argument(
+        "--pred", type=common.expand, required=True, help="([members,] N, C, *grid)"
+    )
     parser.add_argument("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")
     parser.add_argument("--periodic", action="store_true", help="take spectra without a taper")
     parser.add_argument("--wet", type=float, default=0.1, help="a cell above this is wet (0.1)")
@@ -354,17 +357,28 @@ def main() -> None:
     parser.add_argument(
         "--box-size", type=float, help="the first axis's length: score displacements as density too"
     )
-    parser.add_argument("--json", type=Path, help="write every score and curve here")
-    parser.add_argument("--plot", type=Path, help="draw the picture here; needs matplotlib")
+    parser.add_argument("--json", type=common.expand, help="write every score and curve here")
+    parser.add_argument(
+        "--plot", type=common.expand, help="draw the picture here; needs matplotlib"
+    )
     parser.add_argument("--input", type=parse_value, help="the model's input, for the picture")
-    parser.add_argument("--run", type=Path, help="a run folder, for the picture's loss curve")
+    parser.add_argument(
+        "--run", type=common.expand, help="a run folder, for the picture's loss curve"
+    )
     parser.add_argument("--channel", type=int, default=0, help="the channel in the picture")
     args = parser.parse_args()
     with exit_on_bad_input():
         pred, truth = open_pair(args.truth, args.pred, args.ndim)
         require(0 <= args.channel < truth.channels, f"--channel must be below {truth.channels}")
         given = Fields("--input", args.input, len(truth.grid)) if args.input else None
-        log = (args.run / "metrics.jsonl").read_text().splitlines() if args.run else []
+        metrics = common.read_log((args.run / "metrics.jsonl").read_bytes()) if args.run else []
+        read = [str(args.pred), *truth.files(), *(given.files() if given else [])]
+        run = [args.run / name for name in ("config.json", "metrics.jsonl")] if args.run else []
+        for path in filter(None, (args.json, args.plot)):
+            common.require_spared(path, read)
+            common.require_spared(
+                path, common.files_in([*map(str, run), "config.json"]), "settings or a log"
+            )
         require(args.pool >= 1, "--pool must be at least 1")
         require(min(truth.grid) > 1, f"the grid {truth.grid} has a side of 1; check --ndim")
         with np.errstate(divide="ignore", invalid="ignore"):  # a constant channel has no ratios
@@ -382,7 +396,6 @@ def main() -> None:
             args.json.write_text(to_json(channels, len(pred), density))
         if args.plot:
             args.plot.parent.mkdir(parents=True, exist_ok=True)
-            metrics = [json.loads(line) for line in log]
             shown = channels[args.channel]
             draw(args.plot, pred, truth, given, args.channel, shown, metrics, density)
             print(f"picture: {args.plot}")

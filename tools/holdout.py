@@ -9,7 +9,6 @@ For train_gan.py they are the validation data of `target` and `source`, if those
 """
 
 import argparse
-import json
 import math
 import sys
 from pathlib import Path
@@ -19,7 +18,9 @@ import numpy as np
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from grids import block_means, interpolate
+from owned import RECORD, save_arrays
 
+import common
 from common import Array, Fields, exit_on_bad_input, require
 
 MOST_VALUES = 2**27  # of the truth, unless one sample has more
@@ -67,11 +68,20 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     return {"truth": truth, "input": coarse, "interpolation": baseline}
 
 
+def held_out_before(run: Path, truth: Array) -> bool:
+    """Whether the first release wrote a test here: its truth begins as this one does."""
+    if (run / RECORD).exists() or not (run / "truth.npy").exists():
+        return False
+    old = common.open_array(str(run / "truth.npy"))
+    both = tuple(slice(min(sides)) for sides in zip(old.shape, truth.shape, strict=False))
+    return old.ndim == truth.ndim and np.array_equal(old[both], truth[both], equal_nan=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("run", type=Path, help="the run folder")
+    parser.add_argument("run", type=common.expand, help="the run folder")
     parser.add_argument("--rows", type=int, help="the most to take: 25 for diffusion, else 256")
     parser.add_argument("--factor", type=int, help="default: the run's setting")
     parser.add_argument("--time-factor", type=int, help="default: the run's setting")
@@ -82,11 +92,16 @@ def main() -> None:
             min(given.values(), default=1) >= 1,
             "--rows, --factor and --time-factor must be at least 1",
         )
-        config = json.loads((args.run / "config.json").read_bytes()) | given
+        config = common.read_json(args.run / "config.json")
+        require(isinstance(config, dict) and "ndim" in config, f"{args.run} is not a run's folder")
+        config |= given
         rows = args.rows or (25 if config["script"] == "train_score.py" else 256)
-        for name, array in hold_out(config, rows).items():
-            np.save(args.run / f"{name}.npy", array.astype(np.float32))
-            print(f"wrote {args.run / name}.npy {array.shape}")
+        arrays = {f"{name}.npy": x.astype(np.float32) for name, x in hold_out(config, rows).items()}
+        data = common.files_in([config.get(key) for key in common.DATA_KEYS])
+        for path in (args.run / name for name in arrays):
+            clash = path.exists() and any(map(path.samefile, data))
+            require(not clash, f"{path} is the run's own data; move it out of the run folder")
+        save_arrays(args.run, arrays, held_out_before(args.run, arrays["truth.npy"]))
 
 
 if __name__ == "__main__":

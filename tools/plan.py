@@ -1,12 +1,13 @@
 """For run.sh: resolve an experiment as its script will, so that a mistake stops the launch early.
 
-    python tools/plan.py NAME [key=value ...]
+    python tools/plan.py NAME [predict] [key=value ...]
 
 It prints what run.sh needs to know, one thing to a line.
 """
 
 import contextlib
 import importlib.util
+import io
 import json
 import os
 import sys
@@ -34,8 +35,10 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     path = str(experiment.get("script", "train_score.py"))
     script = import_script(path)
     sys.argv = [path, "--experiment", name, *words]
-    _, cfg = common.parse_command_line(script.Settings, script.SCRIPT, None)
-    if hasattr(cfg, "script"):  # a run of an earlier release may keep its own batch_size
+    command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, None)
+    if command == "train" and hasattr(
+        cfg, "script"
+    ):  # a run of an earlier release may keep its batch_size
         alone = common.Job(0, 1, torch.device("cpu"), torch.float32)
         cfg = common.Run(cfg, alone, common.command_line_keys()).cfg
 
@@ -54,7 +57,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
         "run_dir": cfg.run_dir,
         "output": cfg.output or f"{cfg.run_dir}/prediction.npy",
         "members": cfg.members or (1 if noiseless else 4),
-        "ranks": min(gpus, cfg.batch_size // nodes) or 1,
+        "ranks": (min(gpus, cfg.batch_size // nodes) if command == "train" else gpus) or 1,
         "demo": int("data/demo/" in sources),
         "scored": int("valid_data" in sources if unpaired else cfg.valid_data is not None),
         "unpaired": int(unpaired),
@@ -63,8 +66,8 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
 
 
 def main() -> None:
-    # Whatever a script prints as it is imported must not be taken for the plan.
-    with common.exit_on_bad_input(), contextlib.redirect_stdout(sys.stderr):
+    # What the script prints must not be taken for the plan, and it will print it again.
+    with common.exit_on_bad_input(), contextlib.redirect_stdout(io.StringIO()):
         common.require(sys.argv[1:], "give the name of an experiment in config.json")
         facts = plan(sys.argv[1], sys.argv[2:])
     print(*facts.values(), sep="\n")

@@ -1,0 +1,272 @@
+"""Data that is not what the user thinks gives the right result, or a message that names it."""
+
+import importlib
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from cases import CASES, with_files
+from launch import ROOT, call, checkpoint, metrics
+
+import common
+import train_consistency
+import train_fields
+from common import Fields, InputError, Normalization
+
+TINY = {"widths": [4], "steps": 2, "batch_size": 2, "run_dir": "run"}
+
+
+def own_copy(case, change=lambda name, x: x):
+    """The case's settings, on files in this folder that have been through `change`."""
+
+    def copied(path):
+        name = Path(path).name
+        np.save(name, change(name, np.load(path)))
+        return name
+
+    return with_files(case.settings, copied)
+
+
+def test_data_on_the_command_line_drops_what_was_held_out_for_other_data(rng):
+    for name in ("demo", "demo_valid", "mine", "also_mine"):
+        np.save(f"{name}.npy", rng.random((3, 1, 8, 8)))
+    demo = dict.fromkeys(("train_data", "train_input"), "demo.npy")
+    demo |= dict.fromkeys(("valid_data", "valid_input", "input"), "demo_valid.npy")
+    Path("config.json").write_text(json.dumps({"fields": demo | TINY | {"valid_every": 1}}))
+    mine = {"train_input": "mine.npy", "train_data": "also_mine.npy"}
+    printed = call("train_fields", **mine).out
+    assert "from the experiment 'fields': widths=[4] steps=2" in printed
+    assert "from mine.npy" in printed and "from also_mine.npy" in printed and "demo" not in printed
+    assert not Path("run/best.pt").exists()
+    assert "input is not set" in call("train_fields", "predict", **mine, status=2).err
+
+    chosen = call("train_fields", "--experiment", "fields", **mine, run_dir="chosen").out
+    assert "valid_data and valid_input still come from 'fields'" in chosen
+    assert "from demo_valid.npy" in chosen and Path("chosen/best.pt").exists()
+    assert "train_input still" in call("train_fields", train_data="mine.npy", run_dir="half").out
+    assert "from the experiment" not in call("train_fields", run_dir="demo", lr=0.1).out
+
+
+def test_a_resume_refuses_changed_data_unless_the_user_insists(case):
+    settings = own_copy(case)
+    case.train(**settings, max_minutes=1e-9)
+    x = np.load("train.npy")
+    for changed in (x[::-1], x - 273.15):
+        np.save("train.npy", changed)
+        error = case.train(**settings, status=2).err
+        assert "(train.npy) has changed" in error and "accept_changed_data=true" in error
+    shutil.copytree("run", "insisted")
+    insisted = settings | {"run_dir": "insisted", "max_minutes": 1e-9, "lr": 1e-9}
+    assert "range -2" in case.train(**insisted, accept_changed_data=True).out
+    assert "changed" not in case.train(**insisted).out
+    for role, old in checkpoint("run")["normalization"].items():
+        assert torch.equal(checkpoint("insisted")["normalization"][role]["mean"], old["mean"])
+
+    np.save("train.npy", np.asfortranarray(x).astype(">f8"))  # the same values, saved otherwise
+    case.train(**settings)
+    assert metrics("run") == metrics(case.run_dir)
+
+
+def test_a_resume_does_not_read_untouched_data_again(solo, monkeypatch):
+    shutil.copytree(solo.run_dir, "run")
+    monkeypatch.delattr(Normalization, "fit")
+    assert "resuming" in solo.train(steps=13, valid_data=None, valid_input=None).out
+
+
+def test_a_run_of_the_first_release_notices_changed_data_too(case):
+    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    np.save("x.npy", np.load("x.npy") + 273.15)
+    assert "has changed" in call(case.module, status=2).err
+
+
+def write_globs(inputs, targets):
+    for pattern, names in {"sims/{}/lin.npy": inputs, "dis_{}.npy": targets}.items():
+        for name in names:
+            Path(pattern.format(name)).parent.mkdir(parents=True, exist_ok=True)
+            np.save(pattern.format(name), np.random.default_rng(0).random((1, 4, 4)))
+    return {"train_input": "sims/*/lin.npy", "train_data": "dis_*.npy"}
+
+
+@pytest.mark.parametrize("module", ["train_score", "train_fields"])
+@pytest.mark.parametrize("names", [range(6), ["a", "b", "c", "d", "e", "f"]])
+def test_globs_that_each_lack_another_file_are_refused(module, names):
+    globs = write_globs(np.delete(names, 2), np.delete(names, 4))
+    error = call(module, **globs, **TINY, status=2).err
+    assert f"dis_{names[2]}.npy is paired with sims/{names[3]}/lin.npy" in error
+    with pytest.raises(InputError, match="is paired with"):
+        Fields("joined", tuple(globs.values()), 2)
+    globs["train_data"] = {"path": "dis_*.npy", "rows": [0, 5]}
+    assert "paired" not in call(module, **globs, **TINY).out
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "warned"),
+    [
+        ([0, 1, 2], [1, 2, 3], True),
+        ([1, 2, 3], ["001", "002", "003"], False),
+        ("abc", "xyz", False),
+    ],
+)
+def test_other_numberings_train(inputs, targets, warned):
+    printed = call("train_fields", **write_globs(inputs, targets), **TINY).out
+    assert ("dis_1.npy is paired with sims/0/lin.npy" in printed) == ("paired" in printed) == warned
+
+
+def test_naming_a_missing_file_opens_each_file_once(monkeypatch):
+    globs = write_globs(range(60), np.delete(range(60), 41))
+    opened = []
+    monkeypatch.setattr(common, "open_array", lambda path, _: opened.append(path) or np.load(path))
+    assert "sims/41/lin.npy has no" in call("train_fields", **globs, **TINY, status=2).err
+    assert len(opened) == 119
+
+
+def test_one_huge_cell_is_refused_by_file_and_sample(case):
+    def spoil(name, x):
+        x[3, 1, 5, 7] = 1e30 if name == "train.npy" else x[3, 1, 5, 7]
+        return x
+
+    error = case.train(**own_copy(case, spoil), status=2).err
+    assert "(train.npy, row 3), sample 3 holds 1e+30 in channel 1" in error
+    x = np.load(case.predicting["input"])
+    x[2, 0, 0, 0] = -9.97e36
+    np.save("x.npy", x)
+    error = call(case.module, "predict", **case.predicting | {"input": "x.npy"}, status=2).err
+    assert "(x.npy, row 2), sample 2 holds -9.97e+36" in error
+
+
+def test_a_likely_fill_value_is_pointed_out_and_a_heavy_tail_is_not(rng, capsys):
+    x = 280 + rng.standard_normal((4, 1, 32, 32))
+    for honest in (x * 1e40, np.exp(3 * x - 840), np.exp(x - 280) * (x > 281) * 1e3):
+        Normalization.fit(Fields("data", honest, 2))
+    assert capsys.readouterr().out == ""
+    x[1, 0, :20] = -9999
+    Normalization.fit(Fields("data", x, 2))
+    assert "sample 1 holds -9999" in capsys.readouterr().out
+
+
+def test_samples_with_no_data_are_left_out(case):
+    def add_blanks(_, x):
+        return np.concatenate([np.full_like(x[:2], np.nan), x])
+
+    printed = case.train(**own_copy(case, add_blanks) | {"steps": 4}, run_dir="blanks").out
+    assert "(valid.npy, row 0), sample 0" in printed and "(2) are left out" in printed
+    case.train(steps=4)
+    for with_blanks, without in zip(metrics("blanks"), metrics("run"), strict=True):
+        assert with_blanks == pytest.approx(without, rel=1e-3)
+
+
+def test_a_crop_with_no_data_is_drawn_again(case, monkeypatch):
+    def mostly_sea(name, x):
+        x[..., x.shape[-2] // 4 :, :] = np.nan
+        return np.nan_to_num(x) if "input" in name else x
+
+    script = importlib.import_module(case.module)
+    losses = []
+    compute = getattr(script, case.loss)
+
+    def watched(*args, **keys):
+        loss = compute(*args, **keys)
+        losses.append(loss["loss"] if isinstance(loss, dict) else loss)
+        return loss
+
+    monkeypatch.setattr(script, case.loss, watched)
+    case.train(**own_copy(case, mostly_sea) | {"crop": 4, "steps": 4})
+    assert len(losses) > 4 and torch.cat(losses).min() > 0
+
+
+@pytest.mark.parametrize("convert", [lambda x: x - 273.15, lambda x: x / 3600])
+def test_an_input_in_other_units_is_pointed_out(case, convert):
+    x = np.load(case.predicting["input"])
+    np.save("x.npy", convert(x))
+    usual = call(case.module, "predict", **case.predicting, output="y.npy").out
+    odd = call(case.module, "predict", **case.predicting | {"input": "x.npy"}, output="y.npy").out
+    assert "warning" not in usual and "input (x.npy, row" in odd and "are the units the same" in odd
+    script = importlib.import_module(case.module)
+    with pytest.warns(UserWarning, match="are the units the same"):
+        script.generate(script.load(case.run_dir), convert(x[:1]), **CASES[case.module][2])
+
+
+def test_augmenting_an_undeclared_vector_is_pointed_out(case):
+    assert "look like a vector" in case.printed
+    declared = [["u", "v"]] if case.module == "train_gan" else [[0, 1]]
+    settings = {"vectors": declared, "steps": 1}
+    if case.module == "train_gan":
+        settings["sensors"] = dict.fromkeys("ab", case.settings["sensors"]["a"])
+    assert "look like" not in case.train(**settings).out
+    assert "look like" not in case.train(augment=False, steps=1, run_dir="plain").out
+    positive = own_copy(case, lambda _, x: x + 100)
+    assert "look like" not in case.train(**positive | {"steps": 1}, run_dir="positive").out
+
+
+def test_a_velocity_joined_to_a_declared_displacement_is_pointed_out(rng):
+    for name in ("lin", "vel", "dis"):
+        np.save(f"{name}.npy", rng.standard_normal((2, 3, 4, 4, 4)))
+    settings = TINY | {"train_input": "lin.npy,vel.npy", "train_data": "dis.npy", "ndim": 3}
+    printed = call("train_fields", **settings, augment=True, vectors=[[0, 1, 2]]).out
+    assert printed.count("look like") == 1 and "channels [3, 4, 5] of train_input" in printed
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize("factor", [2, 3])
+def test_coarse_points_on_the_corners_stay_there_under_every_symmetry(rng, factor, periodic):
+    fine = rng.standard_normal((3, 1, 12, 12))
+    np.save("fine.npy", fine)
+    np.save("coarse.npy", fine[..., ::factor, ::factor])
+    files = {"train_data": "fine.npy", "train_input": "coarse.npy", "factor": factor}
+    cfg = train_fields.Settings(**files, alignment="corner", periodic=periodic, augment=True)
+    for cfg.crop in (None, 6):
+        cfg.widths = (4,)
+        examples = train_fields.load_data(cfg, {}, {})[0]
+        batch = examples.batch(0, range(16))
+        x = examples.norms["input"].decode(train_fields.centre(batch.x, batch.y.shape[2:])[:, :1])
+        y = examples.norms["data"].decode(batch.y)
+        known = ~y.isnan()
+        same = (x - y).abs() < 1e-5
+        corners = torch.zeros_like(known)
+        corners[..., ::factor, ::factor] = True
+        assert torch.equal(same, corners & known) and known.float().mean() > 0.8
+
+
+def test_an_overdensity_keeps_its_mean_and_its_voids(rng):
+    delta = np.exp(rng.standard_normal((8, 1, 16, 16)) - 0.5) - 1
+    np.save("delta.npy", delta)
+    call("train_consistency", train_data="delta.npy", transform="log", log_epsilon=1, **TINY)
+    coarse = delta.reshape(8, 1, 8, 2, 8, 2).mean((3, 5))
+    fine = train_consistency.generate(train_consistency.load("run"), coarse, factor=2)
+    np.testing.assert_allclose(fine.reshape(8, 1, 8, 2, 8, 2).mean((3, 5)), coarse, atol=1e-5)
+    assert -1 <= fine.min() < coarse.min() < -0.5
+
+
+def test_each_log_variable_starts_with_its_own_mean_log(rng):
+    """For white log-normal noise that is 0, where the log of the mean is σ² / 2."""
+    ramp = np.sin(np.arange(32) * np.pi / 8)
+    smooth = np.exp(ramp[:, None] + ramp + 0.01 * rng.standard_normal((16, 32, 32)))
+    x = np.stack([np.exp(rng.standard_normal((16, 32, 32))), smooth], axis=1)
+    np.save("x.npy", x)
+    call("train_consistency", train_data="x.npy", transform="log", log_epsilon=0, **TINY)
+    model = train_consistency.load("run")
+    norm = model.norms["data"]
+    y = x.reshape(16, 2, 8, 4, 8, 4).mean((3, 5))
+
+    def offsets(roughness):
+        given = train_consistency.Downscaler(model.cfg, norm, y, np.ones((2, 32, 32)), roughness)
+        return abs(np.log(norm.decode(given.start)).mean((0, 2, 3)))
+
+    assert offsets(model.roughness).max() < 0.02 and offsets(None).min() > 0.1
+
+
+@pytest.mark.slow
+def test_crop_bounds_the_memory_of_a_consistency_run(rng):
+    peaks = []
+    for side in (2048, 4096):
+        np.save("x.npy", rng.integers(1, 200, (1, 1, side, side), np.uint8))
+        files = {"train_data": "x.npy", "valid_data": "x.npy", "run_dir": f"run{side}"}
+        tracemalloc.start()
+        call("train_consistency", **TINY | files, crop=16, transform="log")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
