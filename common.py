@@ -519,6 +519,11 @@ def require_spared(path: Path, files: Collection[str], what: str = "the input") 
     require(not clash, f"output {path} would overwrite {what}; choose another name")
 
 
+def _header_and_size(path: str) -> tuple[bytes, int]:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(256).partition(b"}")[0], file.seek(0, os.SEEK_END)
+
+
 class _Files:
     """One path, glob, object or array of a source: which row of which file each sample is."""
 
@@ -540,9 +545,13 @@ class _Files:
 
         self.shape = self.stack(0).shape[1:]
         self.counts = []
+        shapes: dict[object, tuple[int, ...]] = {}
         rows = []
         for file, name in enumerate(self.paths):
-            count, *shape = self.stack(file).shape
+            kind = _header_and_size(name) if name.endswith(".npy") and not single else file
+            if kind not in shapes:  # opening an array takes ten times as long as that look
+                shapes[kind] = self.stack(file).shape
+            count, *shape = shapes[kind]
             unlike = f"{name} has samples of {tuple(shape)}, but {self.paths[0]} of {self.shape}"
             require(tuple(shape) == self.shape, f"{unlike}; all must agree")
             self.counts.append(count)
@@ -551,7 +560,7 @@ class _Files:
                 split = open_array(name, "split").astype(str)
                 require(split.shape == (count,), f"{name}: split must name each of {count} rows")
                 chosen = chosen[split == pick.rows]
-            rows.append(np.stack([np.full_like(chosen, file), chosen], axis=1))
+            rows.append(np.array([np.full(len(chosen), file), chosen]).T)
         self.rows = np.concatenate(rows)
         if isinstance(pick.rows, tuple):
             total = len(self.rows)

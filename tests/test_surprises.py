@@ -116,12 +116,12 @@ def test_other_numberings_train(inputs, targets, warned):
     assert ("dis_1.npy is paired with sims/0/lin.npy" in printed) == ("paired" in printed) == warned
 
 
-def test_naming_a_missing_file_opens_each_file_once(monkeypatch):
+def test_naming_a_missing_file_does_not_open_every_array(monkeypatch):
     globs = write_globs(range(60), np.delete(range(60), 41))
     opened = []
     monkeypatch.setattr(common, "open_array", lambda path, _: opened.append(path) or np.load(path))
     assert "sims/41/lin.npy has no" in call("train_fields", **globs, **TINY, status=2).err
-    assert len(opened) == 119
+    assert len(opened) == 2
 
 
 def test_one_huge_cell_is_refused_by_file_and_sample(case):
