@@ -444,6 +444,12 @@ def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Fut
     return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
 
 
+def compile_network(network: nn.Module) -> Callable[..., Any]:
+    """torch.compile would take the backward pass to run under autocast, fp32 regions and all."""
+    importlib.import_module("torch._functorch.config").backward_pass_autocast = "off"  # type: ignore[attr-defined]
+    return torch.compile(network, dynamic=False)
+
+
 def choose_dtype(cfg: Any, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -1403,7 +1409,7 @@ def _writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror}; {fix}") from None
 
 
-def _replace(path: Path, content: bytes | memoryview) -> None:
+def _replace(path: Path, content: bytes) -> None:
     """At any moment, `path` holds all of the old content or all of the new."""
     partial = path.with_name(path.name + ".partial")
     with _writing(path), partial.open("wb") as file:
@@ -1598,7 +1604,7 @@ class RunFolder:
     def save(self, name: str, state: dict[str, Any]) -> None:
         content = io.BytesIO()  # writing to the disk itself, torch would hide the cause of an error
         torch.save({"format": FORMAT} | state, content)
-        _replace(self.path / name, content.getbuffer())
+        _replace(self.path / name, content.getvalue())
 
     def mark_stopped(self, signals: Sequence[int]) -> None:
         _mark_stopped(self.path / "stopped", signals)

@@ -11,6 +11,7 @@ adds just enough noise to drown the scales that it lacks, and lets f replace tha
 (Hess et al., arXiv 2403.02774).
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -18,6 +19,7 @@ import datetime
 import functools
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -73,10 +75,11 @@ class Settings:
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    lr: Positive = 2e-3  # peak learning rate of AdamW; it then falls linearly to 0
-    betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of AdamW's two moments
+    optimizer: Literal["AdamW", "Muon"] = "AdamW"  # or Muon, which leaves the outer layers to AdamW
+    lr: Positive = 2e-3  # peak learning rate; it then falls linearly to 0
+    betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
     warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # AdamW's decoupled decay
+    weight_decay: NonNegative = 0.0  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -407,7 +410,7 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples 
     if valid:
         small = f"valid_data's grid {valid['data'].grid} is smaller than one block; lower factor"
         require(min(valid["data"].grid) >= cfg.factor, small)
-    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved)
+    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved)
     return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -421,6 +424,53 @@ def join_job(cfg: Settings, training: bool) -> Job:
         store, rank, ranks = common.rendezvous(timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+
+    The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for name, weight in zip(group["param_names"], group["params"], strict=True):
+            if (
+                weight.grad is not None
+                and weight.ndim > 1
+                and not re.search("stem|head|embed|modulation", name)
+            ):
+                alike[weight.shape].append(weight)
+        for weights in alike.values():
+            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
+            updates = orthogonalize(torch.stack(directions).flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            for weight, update in zip(weights, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                weight.grad = None  # so that AdamW passes it by
+        super().step()
+
+    def look_ahead(self, weight: Any, decay: float) -> Tensor:
+        """Nesterov's momentum."""
+        if not self.state[weight]:
+            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
+        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT.contiguous()
+    x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    return x
 
 
 def learning_rate(cfg: Settings, step: int) -> float:
@@ -480,10 +530,10 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     if job.device.type == "cpu" and job.ranks > 2:
         ddp.register_comm_hook(None, average_in_rank_order)
     compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward = torch.compile(ddp) if compiled else ddp
-    teach = torch.compile(teacher) if compiled else teacher
-    optimizer = torch.optim.AdamW(
-        model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
+    forward = common.compile_network(ddp) if compiled else ddp
+    teach = common.compile_network(teacher) if compiled else teacher
+    optimizer = (Muon if cfg.optimizer == "Muon" else torch.optim.AdamW)(
+        model.named_parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
     )
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)

@@ -10,6 +10,7 @@ al., arXiv 2206.04594). For super-resolution it sees the interpolated input and 
 discriminator asks for realistic detail (Li et al., arXiv 2010.06608).
 """
 
+import collections
 import contextlib
 import dataclasses
 import datetime
@@ -17,7 +18,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections import namedtuple
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -44,7 +45,7 @@ from common import uniform_noise as white_noise  # noqa: F401
 
 Criterion = Literal["MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"]
 AdversarialCriterion = Literal["BCEWithLogitsLoss", "MSELoss", "L1Loss", "HuberLoss"]
-Optimizer = Literal["AdamW", "Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "SGD"]
+Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "SGD"]
 
 
 @dataclasses.dataclass
@@ -91,7 +92,7 @@ class Settings:
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    optimizer: Optimizer = "AdamW"  # or Adam, NAdam, RAdam, Adamax, RMSprop, SGD
+    optimizer: Optimizer = "AdamW"  # or Muon, Adam, NAdam, RAdam, Adamax, RMSprop, SGD
     lr: Positive = 2e-3  # peak learning rate
     schedule: Literal["linear", "plateau"] = "linear"  # a linear fall to 0, or cuts on a plateau
     plateau_patience: Natural = 2  # validations in a row that may miss the best before a cut
@@ -393,7 +394,8 @@ class Fork(torch.autograd.Function):
 
 # The model and the way to call it (in training, through DDP); and the same for the discriminator.
 Networks = tuple[Emulator, Callable[..., Tensor], Discriminator | None, Any]
-Players = namedtuple("Players", "model generate critic judge", defaults=[None, None])  # released
+# The first release's name for them.
+Players = collections.namedtuple("Players", "model generate critic judge", defaults=[None, None])
 
 
 def field_losses(
@@ -532,14 +534,59 @@ def join_job(cfg: Settings, training: bool) -> Job:
     return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
 
 
+class Muon(torch.optim.AdamW):
+    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+
+    The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for name, weight in zip(group["param_names"], group["params"], strict=True):
+            if weight.grad is not None and weight.ndim > 1 and not re.search("stem|head", name):
+                alike[weight.shape].append(weight)
+        for weights in alike.values():
+            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
+            updates = orthogonalize(torch.stack(directions).flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            for weight, update in zip(weights, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                weight.grad = None  # so that AdamW passes it by
+        super().step()
+
+    def look_ahead(self, weight: Any, decay: float) -> Tensor:
+        """Nesterov's momentum."""
+        if not self.state[weight]:
+            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
+        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT.contiguous()
+    x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    return x
+
+
 def make_optimizer(cfg: Settings, model: nn.Module, critic: nn.Module | None) -> Any:
     """One group of weights for each network, with the options that this optimizer has."""
-    groups = [{"params": model.parameters(), "peak": cfg.lr, "weight_decay": cfg.weight_decay}]
+    groups = [
+        {"params": model.named_parameters(), "peak": cfg.lr, "weight_decay": cfg.weight_decay}
+    ]
     if critic:  # the discriminator
         decay = cfg.weight_decay if cfg.adv_weight_decay is None else cfg.adv_weight_decay
         peak = cfg.adv_lr or cfg.lr
-        groups.append({"params": critic.parameters(), "peak": peak, "weight_decay": decay})
-    kind = getattr(torch.optim, cfg.optimizer)
+        groups.append({"params": critic.named_parameters(), "peak": peak, "weight_decay": decay})
+    kind = Muon if cfg.optimizer == "Muon" else getattr(torch.optim, cfg.optimizer)
     offered = {"betas": cfg.betas, "momentum": cfg.betas[0], "alpha": cfg.betas[1], "fused": True}
     accepted = inspect.signature(kind).parameters
     return kind(groups, **{key: value for key, value in offered.items() if key in accepted})
@@ -623,7 +670,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
         for ddp in ddps:
             ddp.register_comm_hook(None, average_in_rank_order)
     compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    calls = [torch.compile(ddp) if compiled else ddp for ddp in ddps]
+    calls = [common.compile_network(ddp) if compiled else ddp for ddp in ddps]
     optimizer = make_optimizer(cfg, model, discriminator)
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)

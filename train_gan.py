@@ -17,6 +17,7 @@ import datetime
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -78,14 +79,15 @@ class Settings:
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # each sensor's samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    lr: Positive = 2e-3  # peak learning rate of AdamW
+    optimizer: Literal["AdamW", "Muon"] = "AdamW"  # or Muon, which leaves the outer layers to AdamW
+    lr: Positive = 2e-3  # peak learning rate
     adv_lr: Positive | None = None  # the discriminators'; null is lr
     schedule: Literal["linear", "step"] = "linear"  # a linear fall to 0, or cuts at fixed steps
     decay_every: Count = 100000  # steps between the cuts
     decay_factor: Decay = 0.5  # each cut multiplies the learning rate by this
-    betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of AdamW's two moments
+    betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
     warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # AdamW's decoupled decay
+    weight_decay: NonNegative = 0.0  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -555,7 +557,7 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Ex
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
     fitted = None if saved else fit_normalization(cfg, bands, train)
     vectors = {name: vectors_of(cfg, bands, name) for name in bands}
-    norms = common.normalize(cfg, MODEL_KEYS, train, valid, saved, fitted, vectors)
+    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, fitted, vectors)
     return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -569,6 +571,49 @@ def join_job(cfg: Settings, training: bool) -> Job:
         store, rank, ranks = common.rendezvous(timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+
+    The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for name, weight in zip(group["param_names"], group["params"], strict=True):
+            if weight.grad is not None and weight.ndim > 1 and not re.search("stem|head", name):
+                alike[weight.shape].append(weight)
+        for weights in alike.values():
+            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
+            updates = orthogonalize(torch.stack(directions).flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            for weight, update in zip(weights, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                weight.grad = None  # so that AdamW passes it by
+        super().step()
+
+    def look_ahead(self, weight: Any, decay: float) -> Tensor:
+        """Nesterov's momentum."""
+        if not self.state[weight]:
+            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
+        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT.contiguous()
+    x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    return x
 
 
 def schedule(cfg: Settings, step: int) -> float:
@@ -616,12 +661,12 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
         for ddp in ddps:
             ddp.register_comm_hook(None, average_in_rank_order)
     compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward, discriminate = (torch.compile(ddp) if compiled else ddp for ddp in ddps)
+    forward, discriminate = (common.compile_network(ddp) if compiled else ddp for ddp in ddps)
     networks = (model, forward, discriminator, discriminate)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
+    optimizer = (Muon if cfg.optimizer == "Muon" else torch.optim.AdamW)(
+        model.named_parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
     )
-    optimizer.add_param_group({"params": discriminator.parameters()})
+    optimizer.add_param_group({"params": discriminator.named_parameters()})
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}

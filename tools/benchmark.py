@@ -10,6 +10,9 @@ Speed, on random data of each experiment's shape:
     activations  the peak memory of a step on 128³, with and without checkpointing
     memory       training's anonymous memory against the size of the data
 
+Beside the first release, on the demo data:
+    sooner       time to its held-out error, with Muon
+
 Beside other libraries, from the `bench` extra:
     quality      time to a validation error, beside diffusers and MONAI
     sampling     network evaluations for the right spectrum, beside Euler-Maruyama and Azula
@@ -41,6 +44,7 @@ sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and 
 from benchmarks.memory import activations, memory
 from benchmarks.peers import quality, sampling
 from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
+from benchmarks.sooner import sooner
 from benchmarks.speed import pipeline, published, ranks, throughput
 from common import exit_on_bad_input, expand
 
@@ -59,7 +63,7 @@ def hardware() -> dict[str, Any]:
 
 
 def main() -> None:
-    speed = (throughput, published, pipeline, ranks, activations, memory, quality, sampling)
+    speed = (throughput, published, pipeline, ranks, activations, memory, sooner, quality, sampling)
     benchmarks = {
         each.__name__: each for each in (*speed, wiener, rain, boxes, superres, t2m, bands)
     }
