@@ -1674,6 +1674,7 @@ class Run:
         self.first_batches: list[Any] = []  # on which weights are tried before they are saved
         self.first_loss = math.nan
         self.failed_trials = 0  # in a row
+        self.waited = 0.0  # seconds for data, since the last line
         self.folder: RunFolder | None = None
         self.signals: list[int] = []
         self.stopping = False
@@ -1742,11 +1743,14 @@ class Run:
     def batches(self) -> Iterator[list[Any]]:
         """This rank's micro-batches for each step, until the last step or a stop."""
         ahead = prefetch(self.cfg, self.job, self.examples, self.place)
+        asked = time.monotonic()
         for batches in itertools.islice(ahead, max(self.last_step - self.step, 0)):
+            self.waited += time.monotonic() - asked
             self.first_batches = self.first_batches or batches
             yield batches
             if self.stopping:
                 return
+            asked = time.monotonic()
 
     def agree(self, losses: dict[str, Tensor], norms: dict[str, Tensor]) -> bool:
         """Count a step, and say whether all is finite. This is the step's one wait on the device.
@@ -1838,7 +1842,10 @@ class Run:
         line["lr"] = self.state["optimizer"].param_groups[0]["lr"]
         step, then = self.last_line
         samples = (self.step - step) * self.cfg.batch_size
-        line["samples_per_second"] = samples / (time.monotonic() - then)
+        seconds = time.monotonic() - then
+        line["samples_per_second"] = samples / seconds
+        line["data_wait_share"] = self.waited / seconds
+        self.waited = 0.0
         self.progress.losses = {}
         self.last_line = (self.step, time.monotonic())
         return line

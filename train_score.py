@@ -368,6 +368,7 @@ class Examples(common.Loader):
 
     def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
         super().__init__(cfg, fields, norms, window=cfg.window)
+        self.amplitudes: dict[int, tuple[Array, Array]] = {}  # each row's, for `standardize`
         short = f"{fields['data'].name} has no file with {cfg.window} consecutive steps"
         require(len(self), f"{short}; lower markov_order, or stack the steps in one file")
 
@@ -375,10 +376,13 @@ class Examples(common.Loader):
         x = super().cut(name, row, cells)
         if name == "input" or not self.cfg.standardize:
             return x
-        whole = np.ma.masked_invalid(self.norms[name].encode(self.fields[name].read(row)))
-        grid = tuple(range(1, whole.ndim))
-        mean = whole.mean(grid, keepdims=True).filled(0)
-        return (x - mean) / whole.std(grid, keepdims=True).filled(1).clip(1e-6)
+        if row not in self.amplitudes:
+            whole = np.ma.masked_invalid(self.norms[name].encode(self.fields[name].read(row)))
+            grid = tuple(range(1, whole.ndim))
+            std = whole.std(grid, keepdims=True).filled(1).clip(1e-6)
+            self.amplitudes[row] = (whole.mean(grid, keepdims=True).filled(0), std)
+        mean, std = self.amplitudes[row]
+        return (x - mean) / std
 
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
@@ -612,6 +616,7 @@ class Observations:
         self.factor = cfg.factor
         self.ndim = cfg.ndim
         self.present = present
+        self.axes = tuple(range(0 if cfg.markov_order else 1, y.ndim))  # those that share a solve
         self.times = slice(0, len(y) * cfg.time_factor, cfg.time_factor)
         noise = common.one_each(cfg.obs_noise, y.shape[1], "obs_noise", "one for each channel")
         error = norm.encode(y + np.reshape(noise, norm.mean.shape)) - norm.encode(y)
@@ -652,25 +657,29 @@ class Observations:
         """
         x0, vjp = prior
         residual, slope = self.linearize(x0)
+        total = functools.partial(torch.sum, dim=self.axes, keepdim=True)
         basis: list[tuple[Tensor, Tensor]] = []
         for _ in range(iterations):
-            direction = residual / residual.abs().max().clamp(min=1e-30)  # in range for fp16
+            largest = residual.abs().amax(self.axes, keepdim=True)
+            direction = residual / largest.clamp(min=1e-30)  # in range for fp16
             lifted = torch.zeros_like(x0)
             lifted[self.times] = slope * self.spread(direction)
             shift = sigma**2 * vjp(lifted)
             image = self.error**2 * direction + self.block_sums(slope * shift[self.times])
             image = image.where(self.seen, 0)
-            size = image.norm()
+            size = total(image**2).sqrt()
             for old_shift, old_image in basis:
-                overlap = (image * old_image).sum()
+                overlap = total(image * old_image)
                 shift = shift - overlap * old_shift
                 image = image - overlap * old_image
-            if (new := image.norm()) <= 1e-3 * size:
-                break  # nothing left that rounding would not swamp
+            new = total(image**2).sqrt()
+            new = new.where(new > 1e-3 * size, math.inf)  # or rounding would swamp what is left
+            if new.isinf().all():
+                break
             shift = shift / new
             image = image / new
             basis.append((shift, image))
-            stride = (residual * image).sum()
+            stride = total(residual * image)
             x0 = x0 + stride * shift
             residual = residual - stride * image
         return x0

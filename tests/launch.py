@@ -105,7 +105,8 @@ def metrics(run_dir):
     """The whole lines of a run's log, less the speed, which no two runs share."""
     path = Path(run_dir, "metrics.jsonl")
     lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-    return [{k: v for k, v in line.items() if k != "samples_per_second"} for line in lines]
+    timed = ("samples_per_second", "data_wait_share")
+    return [{k: v for k, v in line.items() if k not in timed} for line in lines]
 
 
 def wait_until(process, condition):

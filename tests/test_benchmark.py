@@ -10,7 +10,7 @@ import torch
 
 import common
 import train_score
-from benchmarks import peers, speed
+from benchmarks import gpu, peers, speed
 
 
 @pytest.mark.parametrize("name", speed.PUBLISHED)
@@ -81,3 +81,14 @@ def test_euler_maruyama_draws_a_known_gaussian():
 
     x = peers.euler_maruyama(train_score.Settings(), denoise, torch.zeros(20000), 1000)
     assert (x.mean(), x.std()) == pytest.approx((3, 0.5), rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_goes_through_every_case_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(speed, "TURN", 0)
+    monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
+    figures = gpu.gpu(Path(), "cpu")
+    assert len(figures) == 16
+    for title, each in figures.items():
+        assert each["prediction_is_finite"] and each["resumed_to_step"] == 12
+        assert ("bfloat16" in each["precision"]) == ("bf16" in title)

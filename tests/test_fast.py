@@ -1,14 +1,19 @@
-"""Muon, and torch.compile."""
+"""Muon, torch.compile, and what else is there for speed."""
 
 import functools
 import importlib
+import json
+import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from launch import assert_same_losses, assert_same_run, checkpoint
+from launch import assert_same_losses, assert_same_run, call, checkpoint, intercept
 from torch._dynamo.utils import counters
 
 import common
+import train_score
 
 
 @pytest.mark.parametrize("shape", [(6, 4, 3, 3), (12, 5)])
@@ -74,3 +79,34 @@ def test_each_network_compiles_once_and_whole_and_has_the_eager_gradients(case, 
     # The GAN uses a weight several times in a pass, and eager mode sums those gradients in bf16.
     tolerance = 1e-2 if case.module == "train_gan" else 1e-5
     assert (compiled - eager).norm() < tolerance * eager.norm()
+
+
+def test_the_wait_for_data_is_logged_as_a_share_of_the_time(solo, monkeypatch):
+    """On a clock of the test's own, which gives each step 3 s of waiting and 1 s of work."""
+    clock = [0.0]
+    prefetch = common.prefetch
+
+    def slow(*args):
+        for batches in prefetch(*args):
+            clock[0] += 3
+            yield batches
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(common, "prefetch", slow)
+    intercept(solo, monkeypatch, range(9), lambda loss: clock.append(clock.pop() + 1) or loss)
+    solo.train(steps=4)
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [line["data_wait_share"] for line in lines] == [0.75, 0.75]
+
+
+def test_independent_rows_are_guided_independently(rng):
+    np.save("x.npy", np.exp(rng.standard_normal((6, 1, 8, 8))))
+    call("train_score", train_data="x.npy", transform="log", widths=[8], steps=5, warmup=0, lr=0.02)
+    model = train_score.load("runs/score")
+    y = np.exp(rng.standard_normal((2, 1, 4, 4)))
+    keys = {"factor": 2, "sample_steps": 4, "solver_steps": 2, "common_noise": True}
+    first = train_score.generate(model, y, **keys)
+    y[1] *= 3
+    second = train_score.generate(model, y, **keys)
+    np.testing.assert_allclose(second[0], first[0], rtol=1e-4)
+    assert second[1].mean() > 2 * first[1].mean()

@@ -5,6 +5,7 @@
 Speed, on random data of each experiment's shape:
     throughput   each script beside a plain loop, and beside a large matrix product
     published    the same at the published widths; `throughput` includes it on a GPU
+    gpu          the published sizes in bf16 and fp16, compiled and not, to a resume and predict
     pipeline     the share of a step spent waiting for crops from large files
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
@@ -30,6 +31,7 @@ Run it beside config.json. The figures go to standard output, as JSON. Those of 
 
 import argparse
 import contextlib
+import functools
 import json
 import platform
 import re
@@ -41,6 +43,7 @@ from typing import Any
 import torch
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+from benchmarks.gpu import gpu
 from benchmarks.memory import activations, memory
 from benchmarks.peers import quality, sampling
 from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
@@ -63,8 +66,19 @@ def hardware() -> dict[str, Any]:
 
 
 def main() -> None:
-    speed = (throughput, published, pipeline, ranks, activations, memory, sooner, quality, sampling)
-    benchmarks = {
+    speed = (
+        throughput,
+        published,
+        gpu,
+        pipeline,
+        ranks,
+        activations,
+        memory,
+        sooner,
+        quality,
+        sampling,
+    )
+    benchmarks: dict[str, Any] = {
         each.__name__: each for each in (*speed, wiener, rain, boxes, superres, t2m, bands)
     }
     parser = argparse.ArgumentParser(
@@ -72,7 +86,9 @@ def main() -> None:
     )
     parser.add_argument("name", choices=benchmarks, metavar="NAME")
     parser.add_argument("--json", type=expand, help="write the figures here too")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="for gpu alone")
     args = parser.parse_args()
+    benchmarks["gpu"] = functools.partial(gpu, device=args.device)
     with (
         exit_on_bad_input(),
         tempfile.TemporaryDirectory() as folder,
