@@ -20,10 +20,12 @@ import json
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import statistics
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -35,7 +37,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, TypeVar
+from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -54,6 +56,7 @@ DIVERGED = 100  # times a launch's first loss, or times 1 if that is less, on th
 PAUSE = 60  # seconds between lines of progress in a batch log
 CROP_TRIES = 100  # for one that is not all missing
 SLAB = 2**22  # values that a pass over the data holds at once
+OPEN_FILES = 16  # of a source, as each map holds a file descriptor
 ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
 
 Array = NDArray[Any]
@@ -67,11 +70,16 @@ NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
 Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
 Transform = Literal["none", "log"]
 Source = str | dict[str, Any] | tuple[str | dict[str, Any], ...]
+Parameters = Source | tuple[float, ...]
+Description = dict[str, Any]
+Wraps = tuple[bool, ...]  # which axes wrap around
 Vectors = tuple[tuple[Natural, ...], ...]
 S = TypeVar("S")
 
-DATA_KEYS = ("train_data", "train_input", "valid_data", "valid_input", "sensors")
-HELD_OUT_KEYS = ("valid_data", "valid_input", "input")
+DATA_KEYS: tuple[str, ...] = ("train_data", "train_input", "valid_data", "valid_input", "sensors")
+DATA_KEYS += ("train_parameters", "valid_parameters", "static")
+HELD_OUT_KEYS = ("valid_data", "valid_input", "valid_parameters", "input", "parameters")
+CONTEXT = ("parameters", "static")  # the roles of the data that is no field of a sample
 _QUIET = contextvars.ContextVar("quiet", default=False)  # inside `generate`
 
 
@@ -264,7 +272,7 @@ def as_words(values: dict[str, Any]) -> str:
 
 def _inherit(values: dict[str, Any], given: dict[str, Any], name: str, chosen: bool) -> Any:
     """An experiment's settings beneath other data. Its held-out data stays if it was chosen."""
-    data = [key for key in given if key in DATA_KEYS and given[key]]
+    data = [key for key in given if key in DATA_KEYS and key != "static" and given[key]]
     if all(given[key] == values.get(key) for key in data):
         return values
     if not chosen:
@@ -459,6 +467,92 @@ def choose_dtype(cfg: Any, device: torch.device) -> torch.dtype:
     return dtypes.get(cfg.precision, torch.bfloat16 if native_bf16 else torch.float32)
 
 
+# Descriptions. NAME.about.json says what NAME.npy holds; docs/data.md has its keys.
+
+
+def description_file(path: str | Path) -> Path:
+    return expand(path).with_suffix(".about.json")
+
+
+def _fingerprint(path: str | Path) -> int:
+    """Of a file's two ends: enough to tell that another has taken its name."""
+    with expand(path).open("rb") as file:
+        start = file.read(2**16)
+        file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
+        return zlib.crc32(start + file.read())
+
+
+def write_description(path: Path, description: Description) -> None:
+    own = {key: value for key, value in description.items() if key != "file"}
+    _replace(description_file(path), json.dumps(own | {"fingerprint": _fingerprint(path)}).encode())
+
+
+def read_description(path: str | Path) -> Description:
+    """Empty for a file that has none."""
+    about = description_file(path)
+    if not (str(path).endswith(".npy") and about.exists()):
+        return {}
+    description = read_json(about)
+    whole = isinstance(description, dict) and {"channels", "sides", "fingerprint"} <= {*description}
+    require(whole, f"{about} is no description; remove it, or convert the data again")
+    if description.pop("fingerprint") != _fingerprint(path):
+        warn(f"{path} has changed since {about} described it, so that is ignored; remove it")
+        return {}
+    return dict(description, file=str(path))
+
+
+def require_alike(a: Description, b: Description, *aspects: str, slack: float = 0.1) -> None:
+    """Refuse files that differ in "channels", "orientation", "place", "times" or "step".
+
+    Places may be `slack` of the coarser grid's cells apart. What either does not state passes.
+    """
+    if not (a and b):
+        return
+    checks = {"channels": _unlike_channels, "times": _unlike_times, "step": _unlike_step}
+    checks["orientation"] = functools.partial(_unlike_grid, slack=math.inf)
+    checks["place"] = functools.partial(_unlike_grid, slack=slack)
+    for aspect in aspects:
+        for difference in checks[aspect](a, b):
+            raise InputError(f"{a['file']} and {b['file']} do not belong together: {difference}")
+
+
+def _unlike_channels(a: Description, b: Description) -> Iterator[str]:
+    """Names vary between producers, so one counts only if the other file has it elsewhere."""
+    first, second = ([each.get("name") for each in file["channels"]] for file in (a, b))
+    for index, (p, q) in enumerate(zip(a["channels"], b["channels"], strict=False)):
+        if p and q and p["name"] != q["name"] and (p["name"] in second or q["name"] in first):
+            yield f"their channels are {first} and {second}; convert them in one order"
+        if p.get("si") and q.get("si") and p["si"] != q["si"]:
+            units = f"channel {index} is in {p['units']} and in {q['units']}"
+            yield f"{units}; convert one with --to-units"
+
+
+def _unlike_grid(a: Description, b: Description, slack: float) -> Iterator[str]:
+    for name in a.get("corners", {}).keys() & b.get("corners", {}).keys():
+        p, q = (np.array(file["corners"][name]) for file in (a, b))
+        if p.shape != q.shape:
+            continue
+        spans = np.array([[np.diff(x, axis=axis).mean() for axis in range(x.ndim)] for x in (p, q)])
+        cell = abs(spans / [a["sides"], b["sides"]]).max()
+        apart = (p - q + 180) % 360 - 180 if name == "longitude" else p - q
+        if spans[0] @ spans[1] <= 0 or abs(apart).max() > slack * cell:
+            runs = " and ".join(f"from {x.flat[0]:g} to {x.flat[-1]:g}" for x in (p, q))
+            yield f"between their corners, {name} runs {runs}; convert one --onto the other"
+
+
+def _unlike_times(a: Description, b: Description) -> Iterator[str]:
+    """A date is like any hour of that day, and a month like any of its days."""
+    for row, (p, q) in enumerate(zip(a.get("times", ()), b.get("times", ()), strict=False)):
+        if p and q and not (p.startswith(q) or q.startswith(p)):
+            yield f'the dates of sample {row} are {p} and {q}; line them up with --onto or "rows"'
+
+
+def _unlike_step(a: Description, b: Description) -> Iterator[str]:
+    if a.get("step") and b.get("step") and not math.isclose(a["step"], b["step"], rel_tol=0.15):
+        steps = f"their steps in time are {a['step'] / 3600:g} and {b['step'] / 3600:g} hours"
+        yield f"{steps}; average both to one step"
+
+
 # Data
 
 
@@ -488,6 +582,21 @@ def open_array(path: str, key: str | None = None) -> Array:
         raise InputError(f"cannot read {path}: {reason}; {fix}") from None
     require(key is None, f"{path} has no member '{key}': that needs a .npz archive")
     return array
+
+
+def open_table(path: str) -> Array:
+    """Numbers in text, separated by commas, semicolons or spaces, with or without a header."""
+    try:
+        lines = expand(path).read_text("utf-8-sig").splitlines()
+        lines = [line for line in lines if line.partition("#")[0].strip()]
+        require(lines, f"{path} holds no numbers")
+        delimiter = next((mark for mark in ";\t," if mark in lines[-1]), None)
+        read = functools.partial(np.loadtxt, delimiter=delimiter, quotechar='"', ndmin=2)
+        header = not re.search(r'(^|[\s,;"])[-+]?\.?\d', lines[0])
+        return read(lines[header:])
+    except ValueError as error:
+        fix = "save a table of numbers as UTF-8, with decimal points and no empty cell"
+        raise InputError(f"cannot read {path}: {error}; {fix}") from None
 
 
 def natural_order(path: str) -> list[int | str]:
@@ -531,7 +640,10 @@ def _header_and_size(path: str) -> tuple[bytes, int]:
 
 
 class _Files:
-    """One path, glob, object or array of a source: which row of which file each sample is."""
+    """One path, glob, object or array of a source: which row of which file each sample is.
+
+    With `ndim=1` it is a table of parameters, whose samples are (P, 1).
+    """
 
     def __init__(self, source: Any, ndim: int, layout: str | None) -> None:
         self.array = source if isinstance(source, np.ndarray | Tensor) else None
@@ -546,8 +658,9 @@ class _Files:
         require(self.paths, f"no file matches {path} from {Path.cwd()}; {fix}")
         self.ndim = ndim
         self.layout = pick.layout or layout or ("NX" if single else "CX")
-        # Each map holds a file descriptor, so only a few stay open.
-        self.stack = functools.lru_cache(maxsize=16)(self._stack)
+        self.stack = functools.lru_cache(maxsize=OPEN_FILES)(self._stack)
+        many = len(self.paths) > OPEN_FILES and self.paths[0].endswith(".npz")
+        self.unpacked = tempfile.TemporaryDirectory() if many else None
 
         self.shape = self.stack(0).shape[1:]
         self.counts = []
@@ -577,16 +690,60 @@ class _Files:
         self.channels = list(range(self.shape[0]) if pick.channels is None else pick.channels)
         inside = self.channels and max(self.channels) < self.shape[0]
         require(inside, f"{path}: channels {self.channels} must be from 0 to {self.shape[0] - 1}")
+        self.follows_gap = np.zeros(len(self.rows), bool)
+        self.description = self._describe() if self.array is None else {}
+
+    def _describe(self) -> Description:
+        """Of the chosen rows and channels, if every file has a description."""
+        files = list(itertools.takewhile(bool, map(read_description, self.paths)))
+        if len(files) < len(self.paths) or len(files[0]["channels"]) != self.shape[0]:
+            return {}
+        for other in files[1:]:
+            require_alike(files[0], other, "channels", "orientation", "step")
+        gaps = [set(file.get("gaps", ())) for file in files]
+        self.follows_gap[:] = [row in gaps[file] for file, row in self.rows.tolist()]
+        chosen = {"channels": [files[0]["channels"][channel] for channel in self.channels]}
+        chosen["gaps"] = np.flatnonzero(self.follows_gap).tolist()
+        dated = all("times" in file for file in files)
+        chosen["times"] = [files[file]["times"][row] for file, row in self.rows] if dated else []
+        return files[0] | chosen
+
+    def _open(self, file: int) -> Array:
+        """Archives too many to hold are unpacked once, or each sample would cost a whole one."""
+        path = self.paths[file]
+        if self.ndim == 1 and not path.endswith((".npy", ".npz")):
+            return open_table(path)
+        if not self.unpacked:
+            return open_array(path, self.pick.key)
+        plain = Path(self.unpacked.name, f"{file}.npy")
+        if not plain.exists():  # the first pass, in __init__, comes before any thread
+            with _writing(plain):
+                np.save(plain, open_array(path, self.pick.key))
+        return open_array(str(plain))
 
     def _stack(self, file: int) -> Array:
         path = self.paths[file]
-        array = _to_numpy(open_array(path, self.pick.key) if self.array is None else self.array)
+        array = _to_numpy(self._open(file) if self.array is None else self.array)
+        array = array[..., None] if self.ndim == 1 and array.ndim < 3 else array
         require(array.dtype.kind in "biuf", f"{path} holds {array.dtype}; save real numbers")
         leading = array.ndim - self.ndim
         problem = f"{path} has shape {array.shape}, not (N, C, *grid) with ndim={self.ndim}"
         require(0 <= leading <= 2 and array.size, f"{problem}; check ndim and the file")
         missing = {0: (0, 1), 1: (1,) if self.layout == "NX" else (0,), 2: ()}[leading]
         return np.expand_dims(array, missing)
+
+
+def _runs(cells: Array) -> tuple[list[tuple[slice, slice]], Array]:
+    """Where each run of consecutive cells comes from and goes to; and each cell's place in that.
+
+    A cell that is repeated, as beyond an edge, is read once.
+    """
+    fresh = np.ones(len(cells), bool)
+    fresh[1:] = cells[1:] != cells[:-1]
+    kept = cells[fresh]
+    ends = [0, *(np.flatnonzero(kept[1:] - kept[:-1] != 1) + 1).tolist(), len(kept)]
+    spans = [slice(*pair) for pair in itertools.pairwise(ends) if len(kept)]
+    return [(slice(kept[to.start], kept[to.stop - 1] + 1), to) for to in spans], fresh.cumsum() - 1
 
 
 class Fields:
@@ -624,29 +781,51 @@ class Fields:
         self.shape = (len(self), self.channels, *self.grid)
         self.whole_cells = False  # whether a cell is of use only with all of its channels
         self.blank = np.zeros(len(self), bool)  # the samples with no such cell, once surveyed
+        self.shared = False  # whether all ranks make its statistics together
         self.stamp = self._stamp()
         for part in self.parts[1:]:
             _require_in_step(self.parts[0], part)
+        self.description = next((p.description for p in self.parts if p.description), {})
+        if self.description:
+            known = [p.description.get("channels", [{}] * len(p.channels)) for p in self.parts]
+            self.description = self.description | {"channels": list(itertools.chain(*known))}
 
     def __len__(self) -> int:
         return len(self.parts[0].rows)
 
-    def read(self, row: int, cells: Sequence[Array] | slice | None = None) -> Array:
-        """One sample in float64. `cells` holds indices for each axis, or a slice of the first."""
-        index: Any = ... if cells is None else cells
-        columns = None
-        if isinstance(cells, Sequence):  # copying runs of a row is 3 times as fast as picking cells
-            columns = np.arange(self.grid[-1])[cells[-1]]
-            first = columns.min(initial=self.grid[-1])
-            index = (*np.ix_(*cells[:-1]), slice(first, columns.max(initial=0) + 1))
-            columns = columns - first
+    def read(
+        self, row: int, cells: Sequence[Array] | slice | None = None, device: Any = None
+    ) -> Any:
+        """One sample in float64. `cells` holds indices for each axis, or a slice of the first.
+
+        With a `device` it is a tensor there, and the host does no more than copy bytes.
+        """
         channels = []
         for part in self.parts:
             file, position = part.rows[row].tolist()
-            channels += [part.stack(file)[position, channel][index] for channel in part.channels]
-        if columns is not None:
-            channels = [each.take(columns, -1) for each in channels]
-        return np.array(channels, dtype=np.float64, order="C")
+            sample = np.asarray(part.stack(file))[position]
+            channels += [sample[channel] for channel in part.channels]
+        if not isinstance(cells, Sequence):
+            index = slice(None) if cells is None else cells
+            return np.array([each[index] for each in channels], np.float64, order="C")
+        axes = zip(cells, self.grid, strict=True)
+        runs, repeats = zip(*(_runs(np.arange(side)[along]) for along, side in axes), strict=True)
+        stored = np.result_type(np.float32, *{each.dtype for each in channels})
+        sides = [sum(to.stop - to.start for _, to in own) for own in runs]
+        x: Any = np.empty((len(channels), *sides), stored if device else np.float64)
+        for block in itertools.product(*runs):
+            source, target = zip(*block, strict=True)
+            for channel, values in enumerate(channels):
+                x[channel][target] = values[source]
+        x = torch.from_numpy(x).to(device).double() if device else x
+        for axis, places in enumerate(repeats, start=1):
+            if len(places) > x.shape[axis]:
+                x = (
+                    x.index_select(axis, torch.tensor(places, device=device))
+                    if device
+                    else x.take(places, axis)
+                )
+        return x
 
     def locate(self, row: int, channel: int = 0) -> str:
         """Where a sample is, for a message."""
@@ -673,55 +852,90 @@ class Fields:
         return [slice(start, start + depth) for start in range(0, self.grid[0], depth)]
 
     def window_starts(self, length: int) -> Array:
-        """The rows that begin `length` consecutive rows of one file."""
+        """The rows that begin `length` consecutive rows of one file, with no gap in time."""
         starts = np.arange(max(len(self) - length + 1, 0))
         for part in self.parts:
             span = part.rows[starts + length - 1] - part.rows[starts]
             starts = starts[(span == (0, length - 1)).all(axis=1)]
+            gaps = part.follows_gap.cumsum()
+            starts = starts[gaps[starts + length - 1] == gaps[starts]]
         return starts
 
 
 class _Differentiable(Fields):
     """A tensor's samples, read as tensors, so that gradients reach it."""
 
-    def __init__(self, x: Tensor, norm: "Normalization") -> None:
-        require(not x.is_complex(), f"input holds {x.dtype}; give real numbers")
-        super().__init__("input", np.broadcast_to(0, x.shape), norm.mean.ndim - 1, len(norm.mean))
+    def __init__(self, x: Tensor, norm: "Normalization", name: str = "input") -> None:
+        require(not x.is_complex(), f"{name} holds {x.dtype}; give real numbers")
+        super().__init__(name, np.broadcast_to(0, x.shape), norm.mean.ndim - 1, len(norm.mean))
         self.x = x.reshape(self.shape)
 
     def detached(self) -> Fields:
         """The values, which inside torch.func only DLPack can reach. Those of a vmap are joined."""
         values = np.from_dlpack(torch.func.debug_unwrap(self.x.detach().cpu().double()))
-        return Fields("input", values.reshape(-1, *self.shape[1:]), len(self.grid))
+        return Fields(self.name, values.reshape(-1, *self.shape[1:]), len(self.grid))
 
-    def read(self, row: int, cells: Any = None) -> Any:
+    def read(self, row: int, cells: Any = None, device: Any = None) -> Any:
         x = self.x[row][:, *np.ix_(*cells)].double()
         return x.where(~x.isnan(), math.nan)  # so that a missing cell's gradient is 0
 
 
 def open_fields(
-    cfg: Any, split: str, like: dict[str, Fields], factor: int = 1
+    cfg: Any, split: str, like: dict[str, Fields], factor: int | None = 1
 ) -> dict[str, Fields]:
-    """The "data" and "input" of a split, where given, with as many channels as those `like`."""
+    """The "data", "input", "parameters" and "static" of a split, where given.
+
+    They have as many channels as those `like`. With no `factor`, the grids tell it.
+    """
     fields = {}
-    for role in ("data", "input"):
+    for role, ndim in {"data": cfg.ndim, "input": cfg.ndim, "parameters": 1}.items():
         if (source := getattr(cfg, f"{split}_{role}", None)) is not None:
             channels = like[role].channels if role in like else None
-            fields[role] = Fields(f"{split}_{role}", source, cfg.ndim, channels)
+            fields[role] = Fields(f"{split}_{role}", source, ndim, channels)
+            fields[role].shared = True
     unset = "train_data is not set; give train_data=FILE or --experiment NAME"
     require("data" in fields or split != "train", unset)
-    if len(fields) == 2:
-        fewer, more = sorted(fields.values(), key=len)
+    if "data" not in fields:
+        return {}
+    data = fields["data"]
+    both = not like or ("parameters" in like) == ("parameters" in fields)
+    require(both, "give both train_parameters and valid_parameters, or neither")
+    for other in list(fields.values())[1:]:
+        fewer, more = sorted((data, other), key=len)
         if len(fewer) < len(more):
             counts = f"{more.name} has {len(more)} samples, but {fewer.name} has {len(fewer)}"
             unpaired = f"{first_unpaired(fewer, more)} has no partner"
             raise InputError(f"pairs must agree; {counts}: {unpaired}")
-        data, given = fields.values()
+        corner = getattr(cfg, "alignment", None) == "corner"
+        _require_in_step(data.parts[0], other.parts[0], slack=0.6 if corner else 0.1)
+    if given := fields.get("input"):
+        paired = like.get("input") and like["data"].grid[0] // like["input"].grid[0]
+        factor = factor or paired or max(data.grid[0] // given.grid[0], 1)
         pair = f"{given.locate(0)} has the grid {given.grid}, and {data.locate(0)} {data.grid}"
         fits = data.grid == tuple(side * factor for side in given.grid)
         require(fits, f"pairs must agree; {pair}, whose sides must be {factor} times as long")
-        _require_in_step(data.parts[0], given.parts[0])
+    if split == "train" and getattr(cfg, "static", None) is not None:
+        fields["static"] = open_static(cfg, data.grid)
+        require_alike(data.description, fields["static"].description, "place")
     return fields
+
+
+def open_static(cfg: Any, grid: tuple[int, ...]) -> Fields:
+    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
+    source = cfg.static
+    if isinstance(source, str) and source == "coordinates":
+        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
+        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
+        axes = zip(lines, circles, cfg.wraps, strict=True)
+        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
+    maps = Fields("static", source, cfg.ndim)
+    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
+        maps = Fields("static", source, cfg.ndim, sum(part.counts[0] for part in maps.parts))
+    wrong = f"static ({maps.locate(0)}) has the shape {maps.shape}"
+    require(
+        (len(maps), maps.grid) == (1, grid), f"{wrong}; it must be (C, *grid) on the grid {grid}"
+    )
+    return maps
 
 
 def _shared_start(sequences: Sequence[Sequence[Any]]) -> int:
@@ -739,8 +953,10 @@ def _labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
     return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
 
 
-def _require_in_step(a: _Files, b: _Files) -> None:
-    """Refuse two globs that pair different files though a name in one has its like in the other."""
+def _require_in_step(a: _Files, b: _Files, slack: float = 0.1) -> None:
+    """Refuse partners of other places or dates, or of files whose names are out of step."""
+    dates = ["times"] if a.pick.rows == b.pick.rows else []
+    require_alike(a.description, b.description, "place", *dates, slack=slack)
     if a.pick.rows != b.pick.rows or len(a.paths) != len(b.paths):
         return  # the user has lined them up, or they are split into files in different ways
     first = _labels(a.paths)
@@ -776,6 +992,62 @@ def _pool(a: Array, b: Array) -> Array:
     return np.stack([a[0] + b[0], a[1] + gap * share, a[2] + (b[2] + gap**2 * a[0] * share)])
 
 
+class _Scan(NamedTuple):
+    """What a pass finds in some rows."""
+
+    moments: Array  # (rows, 3, C, 1, ..., 1): as `_pool` takes them
+    ranges: Array  # (rows, 2, C, 1, ..., 1)
+    checksums: Array  # (rows, C)
+    octaves: Array  # (C, 2048): which binary exponents occur
+    gaps: Array | None  # (C, *grid): true where all the rows are NaN; None is nowhere
+
+
+@np.errstate(invalid="ignore", divide="ignore")  # `fit` names the sample that is at fault
+def _scan(fields: Fields, rows: range, log: Array, epsilon: Array) -> _Scan:
+    axes = tuple(range(1, log.ndim))
+    moments = np.zeros((len(rows), 3, *log.shape))
+    ranges = np.full((len(rows), 2, *log.shape), np.nan)
+    checksums = np.zeros((len(rows), len(log)), np.uint32)
+    octaves = np.zeros((len(log), 2048), bool)
+    always = None
+    for at, row in enumerate(progress_bar(f"reading {fields.name}", rows)):
+        for slab in fields.slabs():
+            x = fields.read(row, slab)
+            gaps = np.isnan(x)
+            x[gaps] = np.nan  # which has many patterns of bits
+            for channel, values in enumerate(x):
+                checksums[at, channel] = zlib.crc32(values, checksums[at, channel])
+                octaves[channel, values.view(np.int64) >> 52 & 2047] = True
+            ranges[at, 0] = np.fmin(ranges[at, 0], np.fmin.reduce(x, axes, keepdims=True))
+            ranges[at, 1] = np.fmax(ranges[at, 1], np.fmax.reduce(x, axes, keepdims=True))
+            np.log(x + epsilon, out=x, where=log)
+            n = (~gaps).sum(axes, keepdims=True)
+            mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
+            squares = np.nansum((x - mean) ** 2, axes, keepdims=True)
+            moments[at] = _pool(moments[at], np.stack([n, mean, squares]))
+            if at == 0 and always is None and gaps.any():
+                always = np.zeros(fields.shape[1:], bool)
+            if always is not None:
+                always[:, slab] = gaps & (always[:, slab] | (at == 0))
+    return _Scan(moments, ranges, checksums, octaves, always)
+
+
+def _scan_together(fields: Fields, log: Array, epsilon: Array) -> _Scan:
+    """Of all rows. Each rank reads its share, and their number changes nothing."""
+    count = len(fields)
+    ranks = dist.get_world_size() if fields.shared and dist.is_initialized() else 1
+    if not 1 < ranks <= count:
+        return _scan(fields, range(count), log, epsilon)
+    rank = dist.get_rank()
+    mine = range(rank * count // ranks, (rank + 1) * count // ranks)
+    scans: list[Any] = [None] * ranks
+    dist.all_gather_object(scans, _scan(fields, mine, log, epsilon))
+    moments, ranges, checksums, octaves, gaps = zip(*scans, strict=True)
+    always = None if any(each is None for each in gaps) else np.all(gaps, axis=0)
+    by_row = [np.concatenate(each) for each in (moments, ranges, checksums)]
+    return _Scan(by_row[0], by_row[1], by_row[2], np.any(octaves, axis=0), always)
+
+
 @dataclasses.dataclass(frozen=True)
 class Normalization:
     """An optional log, then (x - mean) / std. Each statistic has the shape (C, 1, ..., 1)."""
@@ -793,71 +1065,60 @@ class Normalization:
     checksums: Any = None  # (C,): of the values, however their files store them
     empty: Any = None  # (N, C): true where a sample's channel is all NaN
     extreme_rows: Any = None  # (2, C): the samples that hold the minimum and the maximum
+    description: Any = None  # of the data, as JSON and without its dates
+    maps: Any = None  # (C, *grid): the values of "static", which a checkpoint thus keeps
 
     @classmethod
     def fit(
         cls, fields: Fields, transform: Any = "none", epsilon: Any = 0.0, wary: bool = True
     ) -> "Normalization":
         """Read every sample once, refusing what has no transform, and if `wary` fill values."""
-        axes = tuple(range(1, 1 + len(fields.grid)))
         shape = (-1, *[1] * len(fields.grid))
         each = f"one for each channel of {fields.name}"
         log = np.reshape(one_each(transform, fields.channels, "transform", each), shape) == "log"
         epsilon = one_each(epsilon if log.any() else 0.0, fields.channels, "log_epsilon", each)
         epsilon = np.reshape(epsilon, shape)
-        total = np.zeros((3, *log.shape))
-        stds, present = np.zeros((2, *log.shape))
-        low, high = np.full((2, *log.shape), np.nan)
-        never_seen: Array = np.broadcast_to(False, fields.shape[1:])
-        checksums = [0] * fields.channels
-        empty = np.zeros(fields.shape[:2], bool)
-        extreme_rows = np.zeros((2, fields.channels), int)
-        octaves = np.zeros((fields.channels, 2048), bool)  # which binary exponents occur
-        for row in range(len(fields)):
-            sample = np.zeros_like(total)
-            for slab in fields.slabs():
-                x = fields.read(row, slab)
-                gaps = np.isnan(x)
-                x[gaps] = np.nan  # which has many patterns of bits
-                for channel, values in enumerate(x):
-                    checksums[channel] = zlib.crc32(values, checksums[channel])
-                    octaves[channel, values.view(np.int64) >> 52 & 2047] = True
-                lowest = np.fmin.reduce(x, axes, keepdims=True)
-                highest = np.fmax.reduce(x, axes, keepdims=True)
-                extreme_rows[:, np.flatnonzero(np.isnan(low))] = row
-                extreme_rows[0, np.flatnonzero(lowest < low)] = row
-                extreme_rows[1, np.flatnonzero(highest > high)] = row
-                low = np.fmin(low, lowest)
-                high = np.fmax(high, highest)
-                for channel in np.flatnonzero(np.isinf(low) | np.isinf(high)).tolist():
-                    where = fields.describe(row, channel)
-                    raise InputError(f"{where} holds inf; mark missing values with NaN")
-                for channel in np.flatnonzero(log & (low + epsilon <= 0)).tolist():
-                    where = fields.describe(row, channel)
-                    value = f"channel {channel} holds {low.flat[channel]:g}, which has no log"
-                    raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
-                np.log(x + epsilon, out=x, where=log)
-                n = (~gaps).sum(axes, keepdims=True)
-                mean = np.nansum(x, axes, keepdims=True) / n.clip(1)
-                squares = np.nansum((x - mean) ** 2, axes, keepdims=True)
-                sample = _pool(sample, np.stack([n, mean, squares]))
-                if row == 0 and gaps.any() and not never_seen.flags.writeable:
-                    never_seen = never_seen.copy()
-                if never_seen.flags.writeable:
-                    never_seen[:, slab] = gaps & (never_seen[:, slab] | (row == 0))
-            total = _pool(total, sample)
-            present += sample[0] > 0
-            empty[row] = sample[0].ravel() == 0
-            stds += np.sqrt(sample[2] / sample[0].clip(1))
-        count, mean, squares = total
-        std = np.sqrt(squares / count.clip(1)) * (high > low)
-        missing = 1 - count / (len(fields) * math.prod(fields.grid))
-        moments = (mean, std, stds / present.clip(1))
-        found = (np.array(checksums), empty, extreme_rows)
-        norm = cls(log, epsilon, *moments, low, high, missing, never_seen, *found)
+        scan = _scan_together(fields, log, epsilon)
+        lows, highs = scan.ranges.reshape(len(fields), 2, -1).swapaxes(0, 1)
+        for row, channel in np.argwhere(np.isinf(lows) | np.isinf(highs)).tolist():
+            where = fields.describe(row, channel)
+            raise InputError(f"{where} holds inf; mark missing values with NaN")
+        for row, channel in np.argwhere(log.ravel() & (lows + epsilon.ravel() <= 0)).tolist():
+            where = fields.describe(row, channel)
+            value = f"channel {channel} holds {lows[row, channel]:g}, which has no log"
+            raise InputError(f"{where}: {value}; raise log_epsilon or drop the transform")
+        low = np.fmin.reduce(scan.ranges[:, 0])
+        high = np.fmax.reduce(scan.ranges[:, 1])
+        count, mean, squares = functools.reduce(_pool, scan.moments)
+        cells = scan.moments[:, 0]
+        stds = functools.reduce(np.add, np.sqrt(scan.moments[:, 2] / cells.clip(1)))
+        undated = {k: v for k, v in fields.description.items() if k not in ("times", "gaps")}
+        norm = cls(
+            log=log,
+            epsilon=epsilon,
+            mean=mean,
+            std=np.sqrt(squares / count.clip(1)) * (high > low),
+            sample_std=stds / (cells > 0).sum(0).clip(1),
+            minimum=low,
+            maximum=high,
+            missing=1 - count / (len(fields) * math.prod(fields.grid)),
+            never_seen=np.broadcast_to(False, fields.shape[1:]) if scan.gaps is None else scan.gaps,
+            checksums=np.array([zlib.crc32(each.tobytes()) for each in scan.checksums.T]),
+            empty=cells.reshape(len(fields), -1) == 0,
+            extreme_rows=np.array([lows == low.ravel(), highs == high.ravel()]).argmax(1),
+            description=json.dumps(undated) if undated else None,
+        )
         if wary:
-            norm._look_for_fill_values(fields, octaves)
+            norm._look_for_fill_values(fields, scan.octaves)
         return norm
+
+    @property
+    def about(self) -> Description:
+        return dict(json.loads(self.description or "{}"))
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.never_seen.shape[1:]
 
     def _extreme(self, fields: Fields, channel: int, upper: bool) -> str:
         value = (self.maximum if upper else self.minimum).flat[channel]
@@ -877,7 +1138,8 @@ class Normalization:
 
     def report(self, fields: Fields) -> None:
         grid = "x".join(map(str, fields.grid))
-        say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+        size = "numbers each" if len(fields.grid) == 1 else f"channels, grid {grid}"
+        say(f"{fields.name}: {len(fields)} samples, {fields.channels} {size}")
         for first, *others in (part.paths for part in fields.parts):
             say(
                 f"  from {first}" + (f" to {others[-1]}, {len(others) + 1} files" if others else "")
@@ -893,19 +1155,23 @@ class Normalization:
 
     def survey(self, fields: Fields) -> "Normalization":
         """Describe fields for a model that was trained on these, and warn of other units."""
+        require_alike(self.about, fields.description, "channels", "orientation")
         other = self.refit(fields)
         other.report(fields)
         span = self.maximum - self.minimum
         slack = np.where(span > 0, span, 1e-3 * abs(self.mean))
+        table = len(fields.grid) == 1  # a network knows nothing of parameters beyond its range
+        slack = slack / 100 if table else slack
         above = other.maximum > self.maximum + slack
         below = other.minimum < self.minimum - slack
         width = other.maximum - other.minimum
-        narrow = (width > 0) & (width < span / 1000)
+        narrow = (width > 0) & (width < span / 1000) & (not table)
         for channel in np.flatnonzero(above | below | narrow).tolist():
             found = other._extreme(fields, channel, not below.flat[channel])
             found += " at most" if narrow.flat[channel] and not below.flat[channel] else ""
             trained = f"{self.minimum.flat[channel]:g} to {self.maximum.flat[channel]:g}"
-            warn(f"{found}, but training saw {trained}; are the units the same?")
+            doubt = "the model must extrapolate" if table else "are the units the same?"
+            warn(f"{found}, but training saw {trained}; {doubt}")
         return other
 
     def _beside(self, x: Any) -> tuple[Any, ...]:
@@ -913,7 +1179,9 @@ class Normalization:
         xp = library_of(x)
         floor = np.where(self.minimum >= 0, 0, -np.inf)  # no negative rain
         arrays = (self.log, self.epsilon, self.mean, self.std, floor)
-        return xp, *(xp.asarray(array, device=x.device) for array in arrays)
+        if xp is np:
+            return xp, *arrays
+        return xp, *(torch.from_numpy(each).to(x.device, non_blocking=True) for each in arrays)
 
     def encode(self, x: Any) -> Any:
         """Physical units to normalized float32, for an array or a tensor (..., C, *grid)."""
@@ -941,13 +1209,12 @@ class Normalization:
         mean, products = torch.from_numpy(total[1:] / total[0, 0]).split([1, fields.channels], 1)
         return mean[:, 0], products - mean * mean.T
 
-    def absent(self, grid: Sequence[int]) -> Array:
+    def absent(self, grid: Sequence[int], elsewhere: bool = False) -> Array:
         """(C, *grid): the cells that training never saw, if this is its grid."""
-        trained = self.never_seen.shape[1:]
-        if tuple(grid) == trained:
+        if tuple(grid) == self.grid and not elsewhere:
             return self.never_seen
         if self.never_seen.any():
-            say(f"the grid is {tuple(grid)}, not the trained {trained}: its mask is not applied")
+            say(f"the grid {tuple(grid)} is not the trained {self.grid}: its mask is not applied")
         return np.broadcast_to(False, (len(self.mean), *grid))
 
     def tie(self, vectors: Vectors) -> None:
@@ -957,17 +1224,18 @@ class Normalization:
             self.std[vector] = np.sqrt(np.mean(self.std[vector] ** 2 + self.mean[vector] ** 2))
             self.mean[vector] = 0
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         """A broadcast array stays one: a mask that hides nothing takes one byte at any size."""
-        arrays = {name: np.asarray(x) for name, x in vars(self).items() if x is not None}
-        return {
-            name: torch.tensor(x if any(x.strides) else x.flat[0]).expand(x.shape)
-            for name, x in arrays.items()
-        }
+        state = {name: x for name, x in vars(self).items() if x is not None}
+        for name in state.keys() - {"description"}:
+            x = np.asarray(state[name])
+            state[name] = torch.tensor(x if any(x.strides) else x.flat[0]).expand(x.shape)
+        return state
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Tensor]) -> "Normalization":
-        return cls(**{name: value.numpy() for name, value in _known(cls, state).items()})
+    def from_state_dict(cls, state: dict[str, Any]) -> "Normalization":
+        values = _known(cls, state).items()
+        return cls(**{name: x.numpy() if isinstance(x, Tensor) else x for name, x in values})
 
 
 def vectors_of(cfg: Any, role: str) -> Vectors:
@@ -976,6 +1244,8 @@ def vectors_of(cfg: Any, role: str) -> Vectors:
 
 def fit_normalization(cfg: Any, role: str, fields: Fields) -> Normalization:
     """The statistics of the "data" or the "input", under its transform and with its vectors."""
+    if role in CONTEXT:
+        return Normalization.fit(fields, wary=role == "static")
     prefix = "" if role == "data" else "input_"
     vectors = vectors_of(cfg, role)
     used = [channel for vector in vectors for channel in vector]
@@ -1011,6 +1281,9 @@ def _recheck(cfg: Any, norm: Normalization, fields: Fields) -> Normalization:
 
 def _leave_out_blanks(fields: Fields, norm: Normalization) -> None:
     """A sample with no data would count as a loss of 0."""
+    if len(fields.grid) == 1:
+        for row, channel in np.argwhere(norm.empty).tolist():
+            raise InputError(f"{fields.describe(row, channel)} is NaN; a parameter must be known")
     fields.blank = norm.empty.any(1) if fields.whole_cells else norm.empty.all(1)
     require(not fields.blank.all(), f"{fields.describe(0)} is all NaN, and so are the others")
     if rows := np.flatnonzero(fields.blank).tolist():
@@ -1041,8 +1314,12 @@ def normalize(
     saved: dict[str, Any],
     fitted: dict[str, Normalization] | None = None,
     vectors: dict[str, Vectors] | None = None,
+    parent: dict[str, Any] | None = None,
 ) -> dict[str, Normalization]:
-    """Check and describe the data. A resumed run keeps its scales, its data and its `keys`."""
+    """Check and describe the data. A resumed run keeps its scales, its data and its `keys`.
+
+    A run that starts from a `parent` takes its scales.
+    """
     if saved:
         now = {key: getattr(cfg, key) for key in keys}
         now |= dict.fromkeys(saved["shapes"]) | shapes(train)
@@ -1056,28 +1333,90 @@ def normalize(
             norms[role] = _recheck(cfg, norms[role], fields)
         norms[role].report(fields)
         empty = np.flatnonzero(norms[role].missing == 1).tolist()
-        require(not empty, f"{fields.name}: channels {empty} are all NaN; leave them out")
+        where = f"{fields.name} ({fields.parts[0].pick.path})"
+        require(not empty, f"{where}: channels {empty} are all NaN; leave them out")
         _leave_out_blanks(fields, norms[role])
-        if cfg.augment:
+        if role == "static" and hasattr(cfg, "static"):
+            norms[role] = dataclasses.replace(norms[role], maps=fields.read(0).astype(np.float32))
+        elif cfg.augment and len(fields.grid) > 1:
             _look_for_vectors(
                 fields, norms[role], vectors[role] if vectors else vectors_of(cfg, role)
             )
     for role, fields in valid.items():
         _leave_out_blanks(fields, norms[role].survey(fields))
-    return norms
+    return inherit_scales(cfg, keys, norms, parent) if parent else norms
+
+
+def require_like_parent(cfg: Any, keys: Collection[str], parent: dict[str, Any]) -> None:
+    """For `init_from`: of the `keys`, all that shape the weights must be the parent's."""
+    free = ("periodic", "optimizer", "adv")
+    now = {key: getattr(cfg, key) for key in sorted(keys) if not key.startswith(free)}
+    before = vars(settings_in(parent, type(cfg)))
+    require_same(before, now, cfg.init_from, "match it or drop init_from")
 
 
 def inherit_scales(
     cfg: Any, keys: Collection[str], norms: dict[str, Normalization], parent: dict[str, Any]
 ) -> dict[str, Normalization]:
-    """For `init_from`: the parent's means and deviations, if its `keys` and channels are ours."""
+    """For `init_from`: the parent's means and deviations. Parameters and maps may be added."""
+    require_like_parent(cfg, keys, parent)
     old = norms_in(parent)
-    before = vars(settings_in(parent, type(cfg)))
-    before |= {f"channels of {role}": len(norm.mean) for role, norm in old.items()}
-    now = {key: getattr(cfg, key) for key in sorted(keys)}
-    now |= {f"channels of {role}": len(norm.mean) for role, norm in norms.items()}
-    require_same(before, now, cfg.init_from, "match it or drop init_from")
-    return {r: dataclasses.replace(norms[r], mean=old[r].mean, std=old[r].std) for r in norms}
+    inherited = dict(norms)
+    for role in sorted({*old, *norms}):
+        before, now = (len(each[role].mean) if role in each else 0 for each in (old, norms))
+        changed = f"channels of {role} is {now}, but was {before} in {cfg.init_from}"
+        fits = now >= before if role in CONTEXT else now == before
+        require(fits, f"{changed}; match it or drop init_from")
+        if before:
+            require_alike(old[role].about, norms[role].about, "channels")
+            mean = np.concatenate([old[role].mean, norms[role].mean[before:]])
+            std = np.concatenate([old[role].std, norms[role].std[before:]])
+            inherited[role] = rescaled(norms[role], mean, std, learnt=role == "data")
+    return inherited
+
+
+def rescaled(norm: Normalization, mean: Array, std: Array, learnt: bool) -> Normalization:
+    """With a parent's scales. What was constant there gets a deviation, unless it is `learnt`."""
+    spread = np.hypot(norm.std, np.where(np.isclose(norm.mean, mean), 0, norm.mean - mean))
+    for channel in np.flatnonzero((std == 0) & (spread > 0) & learnt).tolist():
+        constant = f"channel {channel} of the target was constant for the model of init_from"
+        raise InputError(f"{constant}, which cannot draw other values; drop init_from")
+    return dataclasses.replace(norm, mean=mean, std=np.where(std > 0, std, spread))
+
+
+def polynomials(parameters: Tensor) -> Tensor:
+    """(B, P) to (B, terms): products by rising degree, up to the fourth or about 40 terms."""
+    count = parameters.shape[1]
+    degrees = [n for n in range(5) if n < 2 or math.comb(count + n, n) <= 40]
+    terms = []
+    for degree in degrees:
+        for columns in itertools.combinations_with_replacement(parameters.unbind(1), degree):
+            terms.append(math.prod(columns, start=torch.ones_like(parameters[:, 0])))
+    return torch.stack(terms, dim=1)
+
+
+def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
+    """Fit y = gain x + offset + scale ε, each a polynomial: (terms, 3), with the log of the scale.
+
+    `moments` (N, 3, 3) are each sample's mean products of (x, 1, y). Few samples get few terms.
+    """
+    present = ~moments[:, 0, 0].isnan()
+    moments = moments[present]
+    every = polynomials(parameters[present].double())
+    terms = every[:, : max(len(every) // 6, 1)]
+    size = terms.shape[1]
+    ridge = 1e-8 * torch.eye(2 * size, dtype=terms.dtype)
+    weights = torch.ones_like(terms[:, 0])
+    for _ in range(3):  # a sample whose error is small must be fitted closely
+        products = torch.einsum("n,nab,ni,nj->aibj", weights / weights.sum(), moments, terms, terms)
+        normal = products[:2, :, :2].reshape(2 * size, -1) + ridge
+        line = torch.linalg.solve(normal, products[:2, :, 2, 0].flatten()).view(2, size).T
+        misfit = F.pad(terms @ line, (0, 1), value=-1.0)
+        variances = torch.einsum("na,nab,nb->n", misfit, moments, misfit).clamp(min=1e-6)
+        normal = terms.T @ terms / len(terms) + 100 * ridge[:size, :size]
+        log_scale = torch.linalg.solve(normal, terms.T @ variances.log() / (2 * len(terms)))
+        weights = (-2 * terms @ log_scale).exp()
+    return F.pad(torch.column_stack([line, log_scale]), (0, 0, 0, every.shape[1] - size))
 
 
 # Grids: their edges, and their cells in patches
@@ -1113,6 +1452,13 @@ class WrapAround(torch.autograd.Function):
                 grad.select(axis, -1 - at - side).add_(grad.select(axis, -1 - at))
             grad = grad.narrow(axis, ctx.cells, side)
         return grad, None, None
+
+
+def centre(x: Tensor, grid: Sequence[int]) -> Tensor:
+    """The middle of (B, C, *sides), with the sides `grid`."""
+    for axis, side in enumerate(grid, start=2):
+        x = x.narrow(axis, (x.shape[axis] - side) // 2, side) if side < x.shape[axis] else x
+    return x
 
 
 def widen(cells: Sequence[Array], margin: int, wraps: Sequence[bool]) -> list[Array]:
@@ -1156,6 +1502,119 @@ def extend(x: Tensor, stride: int, wraps: tuple[bool, ...]) -> tuple[Tensor, tup
     return x, tuple(inside)
 
 
+def cloud_in_cell(displacement: Tensor, mesh: Sequence[int] | None = None) -> Tensor:
+    """(B, *mesh): the density over its mean, of particles moved by (B, ndim, *grid) cells."""
+    particles = displacement.shape[2:]
+    grid = mesh or particles
+    lines = [torch.arange(side, device=displacement.device) for side in particles]
+    position = displacement + torch.stack(torch.meshgrid(*lines, indexing="ij"))
+    position = position * (grid[0] / particles[0])
+    below = position.floor().detach()
+    shares = (1 + below - position, position - below)
+    density = displacement.new_zeros(len(displacement), math.prod(grid))
+    for corner in itertools.product((0, 1), repeat=len(grid)):
+        node: Any = 0
+        mass: Any = 1
+        for axis, (side, upper) in enumerate(zip(grid, corner, strict=True)):
+            node = node * side + (below[:, axis].long() + upper) % side
+            mass = mass * shares[upper][:, axis]
+        density = density.scatter_add(1, node.flatten(1), mass.flatten(1))
+    return density.view(-1, *grid) * (math.prod(grid) / math.prod(particles))
+
+
+# Conditioning: numbers for each sample, and maps that are the same for all
+
+
+class Context(NamedTuple):
+    """What a network knows of a batch, besides its fields. Any part may be None."""
+
+    parameters: Any = None  # (B, P * window), normalized
+    static: Any = None  # (B or 1, maps, *grid), normalized, 0 where missing
+    places: Any = None  # (B, *grid): each cell's flat index in the training grid; None is all of it
+
+    def to(self, device: torch.device) -> "Context":
+        return Context(*(x if x is None else x.to(device, non_blocking=True) for x in self))
+
+    def as_keyword(self, device: torch.device) -> dict[str, "Context"]:
+        """Nothing if it is empty, so that a network with no use for it need not take it."""
+        return {"context": self.to(device)} if any(part is not None for part in self) else {}
+
+    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
+        """The `learned` maps and the static ones, for `count` samples."""
+        if learned is not None and self.places is not None:
+            cells = learned.flatten(1).index_select(1, self.places.flatten())
+            learned = cells.view(-1, *self.places.shape).transpose(0, 1)
+        elif learned is not None:
+            learned = learned[None]
+        return [x.expand(count, *x.shape[1:]) for x in (learned, self.static) if x is not None]
+
+
+NO_CONTEXT = Context()
+
+
+def count_channels(norms: dict[str, Normalization], role: str) -> int:
+    return len(norms[role].mean) if role in norms else 0
+
+
+def learned_maps(cfg: Any, norms: dict[str, Normalization]) -> nn.Parameter | None:
+    maps = torch.zeros(cfg.static_channels, *norms["data"].grid)
+    return nn.Parameter(maps) if cfg.static_channels else None
+
+
+def places_of(cfg: Any, grid: Sequence[int], cells: Sequence[Array]) -> Array:
+    """(*sides): the flat index of each cell. Beyond an open edge, it is the edge's."""
+    modes: Any = ["wrap" if wrap else "clip" for wrap in cfg.wraps]
+    return np.asarray(np.ravel_multi_index(np.ix_(*cells), tuple(grid), modes))
+
+
+class Conditions:
+    """The parameters of all the samples on some grid, and its static maps."""
+
+    def __init__(
+        self,
+        cfg: Any,
+        norms: dict[str, Normalization],
+        grid: tuple[int, ...],
+        table: Fields | None,
+        maps: Array | None = None,
+    ) -> None:
+        """`maps` are another region's, in the place of those of training."""
+        self.cfg = cfg
+        self.grid = grid
+        self.parameters = self.static = None
+        if table:
+            rows = [torch.as_tensor(table.read(row, [np.arange(1)])) for row in range(len(table))]
+            self.parameters = norms["parameters"].encode(torch.stack(rows))[..., 0]
+        tied = f"static_channels ties this model to its region and its grid {norms['data'].grid}"
+        at_home = grid == norms["data"].grid and maps is None
+        require(at_home or not cfg.static_channels, f"{tied}; it cannot run on this {grid}")
+        if "static" in norms:
+            if maps is None and isinstance(cfg.static, str) and cfg.static == "coordinates":
+                maps = open_static(cfg, grid).read(0)
+            maps = norms["static"].maps if maps is None else maps
+            other = f"static has the grid {maps.shape[1:]}, but the fields {grid}"
+            require(maps.shape[1:] == grid, f"{other}; give predict static=FILE for that region")
+            self.static = np.nan_to_num(norms["static"].encode(maps))
+        self.mapped = bool(cfg.static_channels) or self.static is not None
+
+    def at(self, rows: Sequence[int], places: Array | None = None, window: int = 1) -> Context:
+        """For the windows that begin at `rows`, on `places` (B, *sides) or the whole grid."""
+        parameters = static = None
+        if self.parameters is not None:  # the last row stands for any beyond it
+            steps = np.add.outer(rows, np.arange(window)).clip(max=len(self.parameters) - 1)
+            parameters = self.parameters[torch.from_numpy(steps)].mT.flatten(1)
+        if self.static is not None:
+            flat = self.static.reshape(len(self.static), -1)
+            chosen = self.static[None] if places is None else flat[:, places].swapaxes(0, 1)
+            static = torch.from_numpy(np.ascontiguousarray(chosen))
+        learns = places is not None and self.cfg.static_channels
+        return Context(parameters, static, torch.from_numpy(places) if learns else None)
+
+    def within(self, row: int, cells: Sequence[Array]) -> Context:
+        """For some cells of one sample."""
+        return self.at([row], places_of(self.cfg, self.grid, cells)[None] if self.mapped else None)
+
+
 # Batches. All that is random in a sample derives from the seed, the step and its position in the
 # global batch, so it is the same on any number of ranks, and after a resume.
 
@@ -1183,26 +1642,82 @@ def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
     return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
 
 
-def _hash_cells(seed: int, cells: Sequence[Array]) -> Array:
-    """64 random bits (SplitMix64) for each cell of an outer product, the same in any tile."""
-    z = np.array([seed], np.uint64)
+def _hash_cells(seed: int, cells: Sequence[Array], bits: int, device: Any = None) -> Any:
+    """Random bits (SplitMix64) for each cell of an outer product, the same in any tile.
+
+    The integers are signed, as torch can do little with others.
+    """
+
+    def shifted(z: Any, by: int) -> Any:
+        return z >> by & (1 << 64 - by) - 1
+
+    xp: Any = torch if device else np
+    z = xp.asarray(np.array([seed], np.uint64).view(np.int64), device=device)
     for along in cells:
-        z = z[..., None] + along.astype(np.uint64) * 0x9E3779B97F4A7C15
-        z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-        z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return z[0]
+        along = xp.asarray(along.astype(np.int64), device=device)
+        z = z[..., None] + along * (0x9E3779B97F4A7C15 - 2**64)
+        z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+        z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
+    return xp.asarray(shifted(z[0], 64 - bits), dtype=xp.float32, device=device)
 
 
-def uniform_noise(seed: int, channels: int, cells: Sequence[Array]) -> Array:
+def uniform_noise(seed: int, channels: int, cells: Sequence[Array], device: Any = None) -> Any:
     """(channels, *sides), white with variance 1. Trained models depend on its being uniform."""
-    bits = _hash_cells(seed, [np.arange(channels), *cells])
-    return ((bits >> 40).astype(np.float32) / 2**24 - 0.5) * math.sqrt(12)
+    bits = _hash_cells(seed, [np.arange(channels), *cells], 24, device)
+    return (bits / 2**24 - 0.5) * math.sqrt(12)
 
 
 def normal_noise(seed: int, channels: int, cells: Sequence[Array]) -> Tensor:
     """(*sides, channels), white and standard normal, for a variational latent."""
-    bits = _hash_cells(seed, [*cells, np.arange(channels)])
-    return torch.special.ndtri(torch.from_numpy((bits >> 41).astype(np.float32) + 0.5) / 2**23)
+    bits = _hash_cells(seed, [*cells, np.arange(channels)], 23)
+    return torch.special.ndtri(torch.from_numpy(bits + 0.5) / 2**23)
+
+
+def read_finer(
+    cfg: Any,
+    fields: Fields,
+    norm: Normalization,
+    row: int,
+    cells: Sequence[Array],
+    factor: int,
+    device: Any = None,
+) -> Any:
+    """A normalized sample at some cells of a grid `factor` times as fine, linearly interpolated.
+
+    Cells beyond the box wrap around a periodic axis, and take the edge's value on any other.
+    """
+
+    def fold(along: Array, side: int, wrap: bool) -> Array:
+        return along % side if wrap else along.clip(0, side - 1)
+
+    axes = list(zip(cells, fields.grid, cfg.wraps, strict=True))
+    if factor == 1:
+        return norm.encode(fields.read(row, [fold(*axis) for axis in axes], device))
+
+    # From each cell's own coarse cell, towards the nearer neighbour.
+    wanted = []
+    stencils = []
+    place = 0 if getattr(cfg, "alignment", None) == "corner" else (factor - 1) / 2
+    for along, side, wrap in axes:
+        own = along // factor
+        offset = (along % factor - place) / factor
+        pair = fold(np.stack([own, own + np.where(offset < 0, -1, 1)]), side, wrap)
+        coarse, places = np.unique(pair, return_inverse=True)
+        wanted.append(coarse)
+        stencils.append((places.reshape(2, -1), abs(offset).astype(np.float32)))
+    x = norm.encode(fields.read(row, wanted, device))
+    xp = library_of(x)
+    for axis, (places, weight) in enumerate(stencils, start=1):
+        a, b = (x[*[slice(None)] * axis, each] for each in xp.asarray(places, device=x.device))
+        weight = xp.asarray(weight, device=x.device).reshape(-1, *[1] * (cfg.ndim - axis))
+        x = a + xp.where(xp.isnan(b), 0, b - a) * weight
+    return x
+
+
+def count_noises(cfg: Any, norms: dict[str, Normalization]) -> int:
+    """The channels of noise that `read_input` adds."""
+    usual = len(norms["data"].mean) if cfg.factor > 1 else 0
+    return usual if cfg.noise_channels is None else int(cfg.noise_channels)
 
 
 def read_input(
@@ -1212,45 +1727,25 @@ def read_input(
     row: int,
     cells: Sequence[Array],
     seed: int,
+    device: Any = None,
 ) -> Any:
-    """A normalized input at some cells of the target's grid; if that is finer, with noise too.
-
-    Cells beyond the box wrap around a periodic axis, and take the edge's value on any other.
-    """
-
-    def fold(along: Array, side: int, wrap: bool) -> Array:
-        return along % side if wrap else along.clip(0, side - 1)
-
-    axes = list(zip(cells, fields.grid, cfg.wraps, strict=True))
-    if cfg.factor == 1:
-        return norms["input"].encode(fields.read(row, [fold(*axis) for axis in axes]))
-
-    # Linear interpolation, from each cell's own coarse cell towards the nearer neighbour.
-    wanted = []
-    stencils = []
-    for along, side, wrap in axes:
-        own = along // cfg.factor
-        place = (cfg.factor - 1) / 2 if cfg.alignment == "centre" else 0  # of the coarse point
-        offset = (along % cfg.factor - place) / cfg.factor
-        pair = fold(np.stack([own, own + np.where(offset < 0, -1, 1)]), side, wrap)
-        coarse, places = np.unique(pair, return_inverse=True)
-        wanted.append(coarse)
-        stencils.append((places.reshape(2, -1), abs(offset).astype(np.float32)))
-    x = norms["input"].encode(fields.read(row, wanted))
-    xp = library_of(x)
-    for axis, (places, weight) in enumerate(stencils, start=1):
-        a, b = (x[*[slice(None)] * axis, each] for each in places)
-        weight = xp.asarray(weight, device=x.device).reshape(-1, *[1] * (cfg.ndim - axis))
-        x = a + xp.where(xp.isnan(b), 0, b - a) * weight
+    """A normalized input at some cells of the target's grid, and then any channels of noise."""
+    x = read_finer(cfg, fields, norms["input"], row, cells, cfg.factor, device)
+    if not (noises := count_noises(cfg, norms)):
+        return x
+    axes = zip(cells, fields.grid, cfg.wraps, strict=True)
     fine = [along % (side * cfg.factor) if wrap else along for along, side, wrap in axes]
-    noise = uniform_noise(seed, len(norms["data"].mean), fine)
+    xp = library_of(x)
+    noise = uniform_noise(seed, noises, fine, device)
     return xp.concatenate([x, xp.asarray(noise, device=x.device)])
 
 
-def turn(x: Array, vectors: Vectors, axes: Array, signs: Array) -> Array:
+def turn(x: Any, vectors: Vectors, axes: Array, signs: Array) -> Any:
     """A symmetry of the cube: reverse the axes whose sign is -1, then put them in a new order."""
-    x = np.flip(x, tuple(np.flatnonzero(signs < 0) + 1)).transpose(0, *axes + 1)
-    turned = x.copy()
+    xp = library_of(x)
+    x = xp.flip(x, tuple((np.flatnonzero(signs < 0) + 1).tolist()))
+    x = xp.moveaxis(x, tuple((axes + 1).tolist()), tuple(range(1, x.ndim)))
+    turned = x.copy() if xp is np else x.clone(memory_format=torch.contiguous_format)
     for vector in vectors:
         for channel, axis in zip(vector, axes, strict=True):
             turned[channel] = x[vector[axis]] * float(signs[axis])
@@ -1262,6 +1757,8 @@ class Loader:
 
     The first name sets the grid, and its samples are windows of `window` rows. Crops are multiples
     of `unit`, and start at multiples of `spacing`. Another `stream` gives another order.
+
+    Samples are arrays, or once `device` is set, tensors that are normalized and turned there.
     """
 
     def __init__(
@@ -1281,8 +1778,14 @@ class Loader:
         self.norms = norms
         self.spacing = spacing
         self.stream = stream
-        self.vectors = vectors or {name: vectors_of(cfg, name) for name in fields}
         name, first = next(iter(fields.items()))
+        self.device: torch.device | None = None
+        self.window = window
+        self.conditions = None
+        if hasattr(cfg, "static"):
+            self.conditions = Conditions(cfg, norms, first.grid, fields.get("parameters"))
+            fields = {role: each for role, each in fields.items() if role not in CONTEXT}
+        self.vectors = vectors or {name: vectors_of(cfg, name) for name in fields}
         self.windows = dict.fromkeys(fields, 1) | {name: window}
         self.whole_cells = first.whole_cells
         starts = first.window_starts(window)
@@ -1317,10 +1820,42 @@ class Loader:
         corner = rng.integers(math.ceil(corners / self.spacing)) * self.spacing
         return corner + np.arange(size)
 
-    def cut(self, name: str, row: int, cells: Sequence[Array]) -> Array:
-        """(C, *sides), normalized, NaN where missing."""
+    def cut(self, name: str, row: int, cells: Sequence[Array]) -> Any:
+        """(C, *sides), normalized, NaN where missing. A coarser field is interpolated."""
         cells = [along % side for along, side in zip(cells, self.grid, strict=True)]
-        return self.norms[name].encode(self.fields[name].read(row, cells))
+        fields = self.fields[name]
+        factor = self.grid[0] // fields.grid[0]
+        return read_finer(self.cfg, fields, self.norms[name], row, cells, factor, self.device)
+
+    def places(self, cells: Sequence[Array], axes: Array, signs: Array) -> list[Array]:
+        """Where the cells of a turned crop came from, if any maps need to know."""
+        if not (self.conditions and self.conditions.mapped):
+            return []
+        return [turn(places_of(self.cfg, self.grid, cells)[None], (), axes, signs)[0]]
+
+    def part(self, index: int, least: int, factor: int) -> tuple[int, list[Array], Wraps]:
+        """A sample's row, a fixed part of it in whole blocks, and which of its axes wrap.
+
+        It is the whole field unless `crop` is set, so that `crop` bounds all of a run's memory.
+        """
+        cfg = self.cfg
+        most = max(cfg.crop, least, factor) if cfg.crop else math.inf
+        sides = [int(min(side, most)) // factor * factor for side in self.grid]
+        spare = np.where(np.greater(self.grid, most), np.subtract(self.grid, sides), 0)
+        rng = sample_rng(cfg, None, index)
+        row = self.starts[index]
+        for _ in range(CROP_TRIES):
+            corners = [rng.integers(cells + 1) for cells in spare]
+            cells = [at + np.arange(side) for at, side in zip(corners, sides, strict=True)]
+            if not (spare.any() and np.isnan(self.fields["data"].read(row, cells)).all()):
+                break
+        return row, cells, tuple(w and not cut for w, cut in zip(cfg.wraps, spare, strict=True))
+
+    def context_of_parts(self, indices: Sequence[int], least: int, factor: int) -> Context:
+        rows, cells, _ = zip(*(self.part(index, least, factor) for index in indices), strict=True)
+        assert self.conditions
+        places = [places_of(self.cfg, self.grid, each) for each in cells if self.conditions.mapped]
+        return self.conditions.at(rows, np.stack(places) if places else None)
 
     def swap_axes(self, rng: np.random.Generator) -> Array:
         """A random order of the axes, in which only those of equal length and periodicity swap."""
@@ -1332,7 +1867,7 @@ class Loader:
         return axes
 
     def sample(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
-        """(window * C, *size) for each name."""
+        """(window * C, *size) for each name, and then the `places`."""
         cells = []
         signs = np.ones(self.cfg.ndim)
         for axis in range(self.cfg.ndim):
@@ -1343,22 +1878,24 @@ class Loader:
         for name, window in self.windows.items():
             steps = [self.cut(name, self.starts[index] + time, cells) for time in range(window)]
             steps = [turn(x, self.vectors[name], axes, signs) if augment else x for x in steps]
-            arrays.append(np.concatenate(steps))
-        return arrays
+            arrays.append(library_of(steps[0]).concatenate(steps) if window > 1 else steps[0])
+        return arrays + self.places(cells, axes, signs)
 
     def sample_with_data(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
         """A crop with no data would count as a loss of 0, so it is drawn again."""
         for _ in range(CROP_TRIES if np.less(self.size, self.grid).any() else 1):
             arrays = self.sample(index, rng, augment)
-            gaps = [np.isnan(x).any(0) if self.whole_cells else np.isnan(x) for x in arrays]
-            if not any(each.all() for each in gaps):
+            own = zip(self.windows, arrays, strict=False)
+            holed = any(self.norms[name].missing.any() for name in self.windows)
+            gaps = [library_of(x).isnan(x) for _, x in own if holed or self.device is None]
+            if not any((each.any(0) if self.whole_cells else each).all() for each in gaps):
                 break
         return arrays
 
     def draw(
         self, step: int | None, positions: Sequence[int]
-    ) -> tuple[list[Array], list[float], list[int]]:
-        """Each name's stack of samples; and for each sample, a quantile and a seed for its noise.
+    ) -> tuple[list[Any], Context, list[float], list[int]]:
+        """Each name's stack of samples; their context; and for each, a quantile and a seed.
 
         The quantiles are stratified over the global batch, which steadies the gradient.
         """
@@ -1367,17 +1904,84 @@ class Loader:
         seeds = []
         augment = self.cfg.augment and step is not None
         strata = len(self) if step is None else self.cfg.batch_size
-        for position in positions:
+        picks = [self.pick(step, position) for position in positions]
+        for position, pick in zip(positions, picks, strict=True):
             rng = sample_rng(self.cfg, step, position)
-            samples.append(self.sample_with_data(self.pick(step, position), rng, augment))
+            samples.append(self.sample_with_data(pick, rng, augment))
             quantiles.append((position + rng.random()) / strata)
             seeds.append(int(rng.integers(2**63)))
-        return [np.stack(each) for each in zip(*samples, strict=True)], quantiles, seeds
+        stacks = [library_of(each[0]).stack(each) for each in zip(*samples, strict=True)]
+        assert self.conditions
+        places = stacks.pop() if self.conditions.mapped else None
+        context = self.conditions.at(self.starts[picks].tolist(), places, self.window)
+        return stacks, context, quantiles, seeds
+
+
+class MarginLoader(Loader):
+    """Crops of the "data", and of the "input" with a `margin` around them and its noise."""
+
+    def __init__(self, cfg: Any, fields: Any, norms: Any, stride: int, margin: int) -> None:
+        super().__init__(cfg, fields, norms, unit=math.lcm(stride, cfg.factor), spacing=cfg.factor)
+        self.margin = margin
+
+    def sample(self, index: int, rng: np.random.Generator, augment: bool) -> list[Any]:
+        """The input, 0 where missing; and the target, NaN where it or the whole input is."""
+        cfg = self.cfg
+        row = self.starts[index]
+        cells = [self.crop(axis, rng, augment) for axis in range(cfg.ndim)]
+        seed = int(rng.integers(2**62))
+        signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
+        if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
+            cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
+        outer = widen(cells, self.margin, self.wraps)
+        x = read_input(cfg, self.fields["input"], self.norms, row, outer, seed, self.device)
+        y = self.cut("data", row, cells)
+        xp = library_of(x)  # on a CPU, torch would start a second team of threads here
+        middle = [slice(0 if wrap else self.margin, None) for wrap in self.wraps]
+        given = x[: self.fields["input"].channels, *middle][:, *map(slice, self.size)]
+        y = xp.where(xp.isnan(given).all(0), math.nan, y)
+        for axis, along in enumerate(cells):  # what only fills the stride does not count
+            inside = np.sum(along < self.grid[axis] + cfg.wraps[axis] * along[0])
+            y.swapaxes(0, axis + 1)[inside:] = math.nan
+        x = xp.where(xp.isnan(x), 0, x)
+        axes = self.swap_axes(rng) if augment else np.arange(cfg.ndim)
+        if augment:
+            x = turn(x, self.vectors["input"], axes, signs)
+            y = turn(y, cfg.vectors, axes, signs)
+        return [x, y, *self.places(outer, axes, signs)]
+
+    def moments(self, guess: bool) -> tuple[Tensor, Tensor]:
+        """Many samples' parameters, and for each channel their mean products of (x, 1, y).
+
+        x is the input's channel of y's number, counted round; or 0, if it is to be no `guess`.
+        """
+        given = self.norms["input"]
+        wanted = self.norms["data"]
+        channels = np.arange(len(wanted.mean)) % len(given.mean)
+        useful = guess & (given.log[channels] == wanted.log)
+        middle = [slice(0 if wrap else self.margin, None) for wrap in self.wraps]
+        parameters = []
+        moments = []
+        for pick in spread_out(len(self), 512):
+            (x, y), context, _, _ = self.draw(None, [pick])
+            x = x[0, channels][:, *middle][:, *map(slice, self.size)] * useful
+            known = ~np.isnan(y[0]).reshape(len(x), 1, -1)
+            terms = np.stack([x, np.ones_like(x), np.nan_to_num(y[0])], 1).reshape(len(x), 3, -1)
+            terms = terms.astype(np.float64) * known
+            cells = known.sum(-1, keepdims=True)
+            moments.append(terms @ terms.mT / np.where(cells, cells, np.nan))
+            parameters.append(context.parameters[0])
+        return torch.stack(parameters), torch.from_numpy(np.stack(moments))
 
 
 def to_tensors(arrays: Sequence[Any], pin: bool) -> list[Tensor]:
-    tensors = [torch.from_numpy(np.ascontiguousarray(each, np.float32)) for each in arrays]
-    return [tensor.pin_memory() for tensor in tensors] if pin else tensors
+    """In float32. What is a tensor already stays where it is."""
+
+    def on_host(array: Any) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array, np.float32))
+        return tensor.pin_memory() if pin else tensor
+
+    return [each.float() if isinstance(each, Tensor) else on_host(each) for each in arrays]
 
 
 def prefetch(cfg: Any, job: Job, examples: Any, start: int) -> Iterator[list[Any]]:
@@ -1385,9 +1989,21 @@ def prefetch(cfg: Any, job: Job, examples: Any, start: int) -> Iterator[list[Any
     pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
 
     def read(step: int) -> list[Any]:
-        if job.device.type == "cuda":
-            torch.cuda.set_device(job.device)  # or pinning would open a context on the first GPU
-        return [examples.batch(step, piece, pin=job.device.type == "cuda") for piece in pieces]
+        if job.device.type != "cuda":
+            return [examples.batch(step, piece, pin=False) for piece in pieces]
+        torch.cuda.set_device(job.device)  # or this thread would open a context on the first GPU
+        with torch.cuda.stream(beside):  # so that reading and the step never wait for each other
+            batches = [there.batch(step, piece, pin=True) for piece in pieces]
+        beside.synchronize()
+        for part in tree_leaves(batches):
+            if isinstance(part, Tensor) and part.is_cuda:
+                part.record_stream(torch.cuda.default_stream(job.device))
+        return batches
+
+    if job.device.type == "cuda":
+        beside = torch.cuda.Stream(job.device)
+        there = copy.copy(examples)
+        there.device = job.device
 
     with ThreadPoolExecutor(cfg.workers) as pool:
         ahead: collections.deque[Future[list[Any]]] = collections.deque()
@@ -1443,7 +2059,8 @@ def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_in(saved: dict[str, Any], cls: type[S]) -> S:
-    return cls(**_known(cls, saved["config"]))
+    """A checkpoint that names no optimizer is from when there was only one."""
+    return cls(**_known(cls, {"optimizer": "AdamW"} | saved["config"]))
 
 
 def norms_in(saved: dict[str, Any]) -> dict[str, Normalization]:
@@ -1466,6 +2083,18 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
     except RuntimeError as error:
         cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
         raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+
+
+def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    """For `init_from`. New layers stay as they are, and new inputs get weights of 0."""
+    state = network.state_dict()
+    for name, old in weights.items():
+        own = state.get(name, old)
+        if own.ndim == 2 and len(own) == len(old) and own.shape[1] > old.shape[1]:
+            state[name] = F.pad(old, (0, own.shape[1] - old.shape[1]))
+        elif own.shape == old.shape or name not in ("static", "trends"):  # of other data
+            state[name] = old
+    load_weights(network, state)
 
 
 def keep_earlier_settings(cfg: Any, earlier: Any, given: Collection[str] | None) -> Any:
@@ -1629,6 +2258,24 @@ class Progress:
 
 
 @dataclasses.dataclass
+class PlateauProgress:
+    """`Progress` for train_fields.py, whose learning rate may follow the validation loss."""
+
+    step: int = 0
+    best: float = math.inf  # the lowest valid_loss
+    stale: int = 0  # validations since then, or since the last cut
+    cuts: int = 0  # of the learning rate
+    bad_steps: int = 0  # skipped in a row
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # since the last line
+
+    def watch_for_plateau(self, cfg: Any, valid_loss: float) -> None:
+        self.stale = 0 if valid_loss < self.best else self.stale + 1
+        if cfg.schedule == "plateau" and self.stale > cfg.plateau_patience:
+            self.stale = 0
+            self.cuts += 1
+
+
+@dataclasses.dataclass
 class ListProgress(Progress):
     """`Progress` as train_score.py and train_consistency.py released it, with only one loss."""
 
@@ -1658,6 +2305,9 @@ class Run:
                 "samples_seen", self.saved["step"] * earlier.batch_size
             )
             cfg = keep_earlier_settings(cfg, earlier, given) if self.release < RELEASE else cfg
+        self.parent: dict[str, Any] = {}  # the checkpoint that a new run starts from
+        if getattr(cfg, "init_from", None) and not self.saved:
+            _, self.parent = open_checkpoint(cfg.init_from, type(cfg))
         few = f"batch_size={cfg.batch_size} leaves some of the {job.ranks} ranks idle"
         require(cfg.batch_size >= job.ranks, f"{few}; raise it or launch fewer")
         self.cfg = cfg
@@ -1894,7 +2544,7 @@ class Run:
                 load_weights(part, saved)
             elif hasattr(part, "load_state_dict") and saved:  # without fp16, a scaler saves nothing
                 part.load_state_dict(saved)
-        self.saved = {}
+        self.saved = self.parent = {}
 
 
 # Prediction
@@ -1923,6 +2573,7 @@ class Output:
         np.lib.format.write_array_header_1_0(header, layout)
         self.header = header.getvalue()
         self.size = len(self.header) + 4 * math.prod(shape)
+        self.description: Description = {}
         self.file: Any = None  # of the one process that creates it
 
     def create(self, work: dict[str, Any] | None = None) -> int:
@@ -1976,6 +2627,9 @@ class Output:
             os.fsync(self.file.fileno())
             self.partial.replace(self.path)
             self.file.truncate(self.size)  # the note goes last, so no moment loses the work
+            description_file(self.path).unlink(missing_ok=True)
+        if self.description:
+            write_description(self.path, self.description)
         say(f"wrote {self.path} {self.shape}")
 
     def close(self) -> None:
@@ -1992,6 +2646,8 @@ class Prediction:
         self.job = job
         self.checksums: list[int] = []  # of the input
         self.output: Any = None
+        self.given: Description = {}  # the input's
+        self.elsewhere = False  # whether this is not the region of training
 
     def open_input(
         self, norm: Normalization, why: str = "the model needs", differentiable: bool = False
@@ -2004,7 +2660,59 @@ class Prediction:
             return tensor
         fields = Fields("input", source, self.cfg.ndim, len(norm.mean), why)
         self.checksums = norm.survey(fields).checksums.tolist()
+        self.given = fields.description
         return fields
+
+    def open_conditions(self, model: Any, count: int, grid: Sequence[int]) -> Conditions:
+        """The parameters of `count` samples of the output, and the maps of its `grid`."""
+        norms = model.norms
+        source = self.cfg.parameters
+        table: Any = None
+        if "parameters" in norms:
+            table = self._open_parameters(norms["parameters"], count)
+        require(table or source is None, "this model was trained with no parameters; drop them")
+
+        maps = None
+        own = self.cfg.static is None or repr(self.cfg.static) == repr(model.cfg.static)
+        if not own:
+            require("static" in norms, "this model was trained with no static maps; drop them")
+            fields = open_static(self.cfg, tuple(grid))
+            expected = len(norms["static"].mean)
+            counts = f"static has {fields.channels} channels; the model needs {expected}"
+            require(fields.channels == expected, counts)
+            require_alike(self.given, fields.description, "place", slack=0.6)
+            checksums = norms["static"].survey(fields).checksums.tolist()
+            if checksums != norms["static"].checksums.tolist():
+                maps = fields.read(0)
+                self.checksums += checksums
+        self.elsewhere = maps is not None
+        masked = norms["data"].never_seen.any() and tuple(grid) == norms["data"].grid
+        if not self.elsewhere and (masked or "static" in norms or model.cfg.static_channels):
+            require_alike(norms["data"].about, self.given, "place", slack=0.6)
+        return Conditions(model.cfg, norms, tuple(grid), table, maps)
+
+    def _open_parameters(self, norm: Normalization, count: int) -> Fields:
+        source = self.cfg.parameters
+        size = len(norm.mean)
+        needs = (
+            f"this model needs parameters: a file with a row for each sample, or a list of {size}"
+        )
+        require(source is not None, needs)
+        if isinstance(source, tuple) and all(isinstance(each, float) for each in source):
+            source = np.array([source])
+        if isinstance(source, Tensor):
+            table: Fields = _Differentiable(source, norm, "parameters")
+            values = typing.cast(_Differentiable, table).detached()
+        else:
+            table = values = Fields("parameters", source, 1, size)
+        rows = f"parameters has {len(table)} rows, but the output {count} samples"
+        require(len(table) in (1, count), f"{rows}; give one for each, or one for all")
+        if len(self.given.get("times", ())) == count == len(table):
+            require_alike(self.given, table.description, "times")
+        found = norm.survey(values)
+        _leave_out_blanks(values, found)
+        self.checksums += found.checksums.tolist()
+        return table
 
     def seed(self, index: int) -> int:
         """For the noise of a sample, counted through all members. Other inputs get other noise."""
@@ -2018,12 +2726,17 @@ class Prediction:
         x = self.cfg.input
         flat = ((self.cfg.members or 1) * shape[0], *shape[1:])
         require_memory(4 * math.prod(flat), f"an output of {flat}", "members, or use predict")
-        tensor = isinstance(x, Tensor)
-        self.output = x.new_empty(flat, dtype=torch.float32) if tensor else np.empty(flat, "f4")
+        if not isinstance(x, Tensor):
+            self.output = np.empty(flat, np.float32)
+            return
+        if isinstance(parameters := getattr(self.cfg, "parameters", None), Tensor):
+            x = x.new_zeros(()) + parameters.new_zeros(()).to(x.device)  # either may be in a vmap
+        self.output = x.new_empty(flat, dtype=torch.float32)
 
     def write(self, index: int, x: Any, across: Sequence[slice] = ()) -> None:
         """Store a sample, counted through all members, or a strip of it."""
-        self.output[index, :, *across] = torch.as_tensor(x) if torch.is_tensor(self.output) else x
+        convert = torch.as_tensor if torch.is_tensor(self.output) else _to_numpy
+        self.output[index, :, *across] = convert(x)
 
     def pieces(self, count: int, most: int) -> Iterator[range]:
         """This rank's share of the work `range(count)`, at most `most` at a time."""
@@ -2051,8 +2764,8 @@ class _FilePrediction(Prediction):
         self.deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
         self.path = expand(cfg.output or expand(cfg.run_dir) / "prediction.npy")
         self.marker = self.path.with_name(self.path.name + ".stopped")
-        require_spared(self.path, files_in(cfg.input))
-        checkpoint = _checkpoint_file(cfg.checkpoint or cfg.run_dir)
+        require_spared(self.path, files_in([cfg.input, getattr(cfg, "parameters", None)]))
+        self.checkpoint = checkpoint = _checkpoint_file(cfg.checkpoint or cfg.run_dir)
         trained_in = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get("folder", "")
         for folder, settings in (("", cfg), ("", model.cfg), (trained_in, model.cfg)):
             sources = [getattr(settings, key, None) for key in (*DATA_KEYS, "latitudes")]
@@ -2066,7 +2779,7 @@ class _FilePrediction(Prediction):
         """All that decides the result."""
         weights = hashlib.sha256()
         for state in (self.model, *self.model.norms.values()):
-            for tensor in state.state_dict().values():
+            for tensor in filter(torch.is_tensor, state.state_dict().values()):
                 weights.update(_to_numpy(tensor).tobytes())
         free = {*DATA_KEYS, "run_dir", "checkpoint", "input", "output", "device", "precision"}
         free |= {"steps", "samples", "batch_size", "micro_batch", "workers", "max_minutes"}
@@ -2082,9 +2795,31 @@ class _FilePrediction(Prediction):
             "settings": repr(settings),
         }
 
+    def _describe(self, count: int, channels: int, *sides: int) -> Description:
+        """The variables that the model was trained on, at the input's place and dates."""
+        target = self.model.norms[str(getattr(self.cfg, "target", "data"))]
+        bands = getattr(self.model, "bands", {}).get(str(getattr(self.cfg, "target", "")), ())
+        named = [{"name": band} for band in bands] or [{}] * channels
+        description = {"channels": target.about.get("channels", named), "sides": sides}
+        every = getattr(self.cfg, "time_factor", 1)
+        if len(times := self.given.get("times", [])) == (count - 1) // every + 1:
+            description["times"] = [
+                None if row % every else times[row // every] for row in range(count)
+            ]
+            description["gaps"] = [row * every for row in self.given["gaps"]]
+            description["step"] = self.given.get("step") and self.given["step"] / every
+        if getattr(self.cfg, "alignment", None) == "corner":
+            description["alignment"] = "corner"
+        elif "corners" in self.given:
+            description["corners"] = self.given["corners"]
+            if "latitudes" in self.given and list(sides) == self.given["sides"]:
+                description["latitudes"] = self.given["latitudes"]
+        return description | {"command": shlex.join(sys.argv), "checkpoint": str(self.checkpoint)}
+
     def begin(self, shape: tuple[int, ...]) -> None:
-        shape = (self.cfg.members, *shape) if self.cfg.members else shape
-        self.output = Output(self.path, shape)
+        self.output = Output(self.path, (self.cfg.members, *shape) if self.cfg.members else shape)
+        self.output.description = self._describe(*shape)
+        shape = self.output.shape
         self.done = on_first_rank(self.job, lambda: self.output.create(self._work(shape)))
         if self.job.rank == 0:
             self.marker.unlink(missing_ok=True)
@@ -2164,14 +2899,25 @@ def predict(sampler: Sampler, model: Any, keys: Sequence[str], cfg: Any, job: Jo
                 call.output.close()
 
 
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_holds_numbers, value))
+    return isinstance(value, np.ndarray | np.number | Tensor | int | float)
+
+
 def generate(sampler: Sampler, model: Any, keys: Sequence[str], x: Any, changes: Any) -> Any:
     """Run a sampler into memory, in silence, with the model's own settings under the `changes`."""
     require(hasattr(model, "cfg"), "generate needs the model that load returns")
     require(x is None or isinstance(x, np.ndarray | Tensor), "the input must be an array or tensor")
     for key in changes.keys() & {"input", "output", "checkpoint", "device"}:
         raise InputError(f"generate takes no {key}: pass it an array, and a model from load")
+    given = [key for key in CONTEXT if key in changes and hasattr(model.cfg, key)]
+    arrays = {key: changes.pop(key) for key in given if _holds_numbers(changes[key])}
     changes = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in changes.items()}
-    cfg = build(type(model.cfg), vars(model.cfg) | {"members": None, "input": None} | changes)
+    unset = dict.fromkeys({"members", "input", "parameters"} & vars(model.cfg).keys())
+    cfg = build(type(model.cfg), vars(model.cfg) | unset | changes)
+    for key, value in arrays.items():
+        setattr(cfg, key, value if isinstance(value, Tensor) else np.asanyarray(value))
     now = {key: getattr(cfg, key) for key in keys}
     require_same(vars(model.cfg), now, "training", "it defines the model, so leave it out")
     cfg.input = x
@@ -2219,7 +2965,21 @@ def check_tiles(
             plain = {"log": zeros > 0, "never_seen": zeros > 0, "mean": zeros, "std": zeros + 1}
             plain |= {"minimum": zeros - 5, "maximum": zeros + 5}
             probe.norms[name] = dataclasses.replace(norm, **plain)
-        return generate(probe, x, tile=tile, precision="fp32")
+        keys: dict[str, Any] = {"tile": tile, "precision": "fp32"}
+        if "parameters" in model.norms:
+            keys["parameters"] = np.ones(len(model.norms["parameters"].mean)) / 10
+        if hasattr(model.cfg, "static"):  # maps of this grid, in the place of the training grid's
+            grid = [side * model.cfg.factor] * model.cfg.ndim
+            rng = np.random.default_rng(0)
+            probe.cfg.static = None
+            nowhere = np.zeros((len(model.norms["data"].mean), *grid), bool)
+            probe.norms["data"] = dataclasses.replace(probe.norms["data"], never_seen=nowhere)
+            if model.cfg.static_channels:
+                probe.static.data = torch.tensor(rng.random((len(probe.static), *grid), np.float32))
+            if "static" in model.norms:
+                maps = rng.random((len(model.norms["static"].mean), *grid))
+                probe.norms["static"] = dataclasses.replace(probe.norms["static"], maps=maps)
+        return generate(probe, x, **keys)
 
     shape = (1, len(model.norms[role].mean), *[side] * model.cfg.ndim)
     require_no_seam(run, model, shape, tile, needed, fix)

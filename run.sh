@@ -90,8 +90,10 @@ launch() {
   ((status == 0)) || exit "$status"
 }
 
-if ((demo)) && [[ ! -f data/demo/sensors/valid_c.npy ]]; then # the last file that it writes
+if ((demo == 1)) && [[ ! -f data/demo/sensors/valid_c.npy ]]; then # the last file that it writes
   "$python" tools/demo_data.py
+elif ((demo == 2)) && [[ ! -f data/demo/cosmologies/valid_parameters.npy ]]; then
+  "$python" tools/demo_data.py cosmologies
 fi
 
 if [[ ${1:-} == predict ]]; then
@@ -114,7 +116,9 @@ if [[ -n $batch_job ]]; then # SLURM's signal reaches only a launch that is runn
   left=$(($(date -d "${end:-next year}" +%s) - $(date +%s)))
   ((left > 180 || left > SECONDS)) || requeue "Too little time is left to predict"
 fi
-launch "$output.stopped" predict "$@" "input=$run_dir/input.npy" "members=$members"
+given=("input=$run_dir/input.npy" "members=$members")
+[[ ! -f $run_dir/parameters.npy ]] || given+=("parameters=$run_dir/parameters.npy")
+launch "$output.stopped" predict "$@" "${given[@]}"
 read -ra options <<<"$scoring"
 "$python" tools/evaluate.py --truth "$run_dir/truth.npy" --pred "$output" --run "$run_dir" \
   --input "$run_dir/input.npy" --json "$run_dir/scores.json" --plot "$run_dir/report.png" \

@@ -36,10 +36,11 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Few, Job, Many, Natural, NonNegative, Normalization
-from common import Positive, Source, Transform, Vectors, WrapAround, VALID
-from common import average_in_rank_order, extend, from_patches, generators, noise_like, noise_seed
-from common import require, say, spread_out, to_patches
+from common import NO_CONTEXT, VALID, Array, Context, Count, Decay, Few, FewOrZero, Job, Many
+from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
+from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, extend
+from common import from_patches, generators, noise_like, noise_seed, require, say, spread_out
+from common import to_patches
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, Fields, prefetch, shapes  # noqa: F401
@@ -51,6 +52,9 @@ class Settings:
     # Data
     train_data: Source | None = None  # the fine fields: a path, glob, object or list
     valid_data: Source | None = None  # held-out fine fields, whose downscaling picks best.pt
+    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
+    valid_parameters: Source | None = None  # those of valid_data
+    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
@@ -63,19 +67,21 @@ class Settings:
     widths: tuple[Many, ...] = (32, 64, 128)  # channels at each level of the U-Net
     blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
     patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_median: Positive = 0.5  # median of the log-normal that weights the levels in training
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
     levels: tuple[Many, Many] = (10, 160)  # intervals of the noise grid, at the start and the end
     teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
+    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
     steps: Count = 4000  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    optimizer: Literal["AdamW", "Muon"] = "AdamW"  # or Muon, which leaves the outer layers to AdamW
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = 2e-3  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
     warmup: Natural = 100  # steps over which the learning rate rises
@@ -102,6 +108,7 @@ class Settings:
     # Prediction
     checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
     input: Source | None = None  # the coarse fields
+    parameters: Parameters | None = None  # a row for each sample of the output, or one list for all
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
     common_noise: bool = False  # draw the same noise whatever the input, as gradients need
@@ -132,7 +139,7 @@ SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "log_epsilon", "vectors"),
-    *("widths", "blocks", "patch", "sigma_min", "sigma_max"),
+    *("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
 )
 DROWNING = 2  # a scale is lost under noise of this many times its power
 FACTORS = (2, 4, 8)  # at which a log variable's roughness is fitted
@@ -156,7 +163,7 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
 
 
 class Level(nn.Module):
-    """Residual blocks, modulated by the noise level. Each starts as the identity."""
+    """Residual blocks, modulated by the noise level and parameters. Each starts as the identity."""
 
     def __init__(self, cfg: Settings, width: int, embedding: int) -> None:
         super().__init__()
@@ -185,7 +192,9 @@ class Level(nn.Module):
 class UNet(nn.Module):
     """(B, *grid, inputs) to (B, *grid, outputs), where `stride` divides each side of the grid."""
 
-    def __init__(self, cfg: Settings, inputs: int, outputs: int, embedding: int = 64) -> None:
+    def __init__(
+        self, cfg: Settings, inputs: int, outputs: int, embedding: int = 64, parameters: int = 0
+    ) -> None:
         super().__init__()
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
@@ -199,12 +208,18 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        silent = [*self.head.parameters()]
+        if parameters:  # they start with no effect, so they can be added to a trained model
+            layers = nn.Linear(parameters, embedding), nn.SiLU(), nn.Linear(embedding, embedding)
+            self.embed_parameters = nn.Sequential(*layers)
+            silent += layers[-1].parameters()
+        for weight in silent:
+            nn.init.zeros_(weight)
 
-    def forward(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Any = None) -> Tensor:
         angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
         noise = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
+        noise = noise if parameters is None else noise + self.embed_parameters(parameters)
         x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
         skips = []
         for depth, down in enumerate(self.down):
@@ -215,12 +230,12 @@ class UNet(nn.Module):
             x = self.decoder[depth](up(x) + skips[depth], noise, wraps)
         return self.head(x.movedim(1, -1))
 
-    def tiled(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...], tile: int) -> Tensor:
+    def tiled(self, x: Tensor, sigma: Tensor, wraps: Wraps, tile: int, *parameters: Any) -> Tensor:
         """The same result as `forward`, holding the activations of one tile and its halo."""
         tile = math.ceil(tile / self.stride) * self.stride
         long = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
         if not long:
-            return self(x, sigma, wraps)
+            return self(x, sigma, wraps, *parameters)
         axis = long[0]
         side = x.shape[axis]
         cut = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
@@ -229,7 +244,8 @@ class UNet(nn.Module):
             own = range(start, min(start + tile, side))
             cells, inside = common.with_halo(own, side, wraps[axis - 1], self.halo)
             slab = x.index_select(axis, torch.as_tensor(cells, device=x.device))
-            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, inside.start, len(own)))
+            slab = self.tiled(slab, sigma, cut, tile, *parameters)
+            pieces.append(slab.narrow(axis, inside.start, len(own)))
         return torch.cat(pieces, axis)
 
     def check_tiles(self, cfg: Settings) -> None:
@@ -259,7 +275,9 @@ class ConsistencyModel(nn.Module):
         self.spectrum = np.zeros((2, 0))  # of the training fields
         self.roughness = RADAR_ROUGHNESS  # (factors, C, 2): see Downscaler
         size = len(norms["data"].mean) * cfg.patch**cfg.ndim
-        self.unet = UNet(cfg, size, size)
+        maps = (cfg.static_channels + count_channels(norms, "static")) * cfg.patch**cfg.ndim
+        self.unet = UNet(cfg, size + maps, size, parameters=count_channels(norms, "parameters"))
+        self.static = common.learned_maps(cfg, norms)
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.unet.to(memory_format=layout)  # type: ignore[call-overload]
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
@@ -284,7 +302,7 @@ class ConsistencyModel(nn.Module):
         self.sigma_data.copy_(variances.sqrt().clamp(min=0.01))
 
     def forward(
-        self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...], tile: int | None = None
+        self, x: Tensor, sigma: Tensor, wraps: Wraps, tile: Any = None, context: Any = NO_CONTEXT
     ) -> Tensor:
         """Fields (B, C, *grid) at noise levels (B,), to clean fields."""
         s = sigma.view(-1, *[1] * (x.ndim - 1))
@@ -292,14 +310,16 @@ class ConsistencyModel(nn.Module):
         c_skip = c_in / (torch.full_like(s, self.sigma_min) ** 2 + self.sigma_data**2).rsqrt()
         c_out = (s - self.sigma_min) * self.sigma_data * c_in
 
-        h, inside = extend(x, self.patch * self.unet.stride, wraps)
+        h = torch.cat([x, *context.maps(self.static, len(x))], dim=1)
+        h, inside = extend(h, self.patch * self.unet.stride, wraps)
+        h, maps = to_patches(h, self.patch).tensor_split([len(self.components)], dim=-1)
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
-            z = to_patches(h, self.patch) @ self.components
-        h = c_in * z
+            z = h @ self.components
+        h = torch.cat([c_in * z, maps], dim=-1)
         if tile:
-            h = self.unet.tiled(h, sigma, wraps, math.ceil(tile / self.patch))
+            h = self.unet.tiled(h, sigma, wraps, math.ceil(tile / self.patch), context.parameters)
         else:
-            h = self.unet(h, sigma, wraps)
+            h = self.unet(h, sigma, wraps, context.parameters)
         with torch.autocast(x.device.type, enabled=False):
             change = ((c_skip - 1) * z + c_out * h) @ self.components.T
         return x + from_patches(change, self.patch)[inside]
@@ -313,6 +333,7 @@ class Batch(NamedTuple):
     sigmas: Tensor  # (B, 2): adjacent noise levels, the teacher's and then the student's
     seeds: list[int]  # of each sample's noise, which is drawn on the device
     wraps: tuple[bool, ...]
+    context: Context = NO_CONTEXT  # parameters and maps
 
 
 def intervals(cfg: Settings, step: int) -> int:
@@ -354,9 +375,10 @@ def consistency_loss(
     x0 = x0.nan_to_num()
     noise = noise_like(x0, generators(batch.seeds, device))
     per_sample = (-1, *[1] * (x0.ndim - 1))
+    context = batch.context.as_keyword(device)
     with torch.no_grad():
-        target = teacher(x0 + low.view(per_sample) * noise, low, batch.wraps)
-    error = student(x0 + high.view(per_sample) * noise, high, batch.wraps) - target
+        target = teacher(x0 + low.view(per_sample) * noise, low, batch.wraps, **context)
+    error = student(x0 + high.view(per_sample) * noise, high, batch.wraps, **context) - target
     distance = (error.abs() * known).flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)
     return distance / (high - low)
 
@@ -369,48 +391,29 @@ class Examples(common.Loader):
 
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        arrays, quantiles, seeds = self.draw(step, positions)
+        arrays, context, quantiles, seeds = self.draw(step, positions)
         levels = [adjacent_levels(self.cfg, step or 0, quantile) for quantile in quantiles]
         x, sigmas = common.to_tensors([*arrays, levels], pin)
-        return Batch(x, sigmas, seeds, self.wraps)
+        return Batch(x, sigmas, seeds, self.wraps, context)
 
     def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
         return self.sample(index, rng, augment)[0]
 
     def parts(self, indices: Iterable[int], factor: int = 1) -> tuple[Settings, Iterator[Array]]:
-        """Parts of fields, in physical units and whole blocks; and settings that say which wrap.
-
-        They are the whole fields unless `crop` is set, so that it bounds all of a run's memory.
-        """
-        cfg = self.cfg
-        most = max(cfg.crop, WINDOW[cfg.ndim], factor) if cfg.crop else math.inf
-        sides = [int(min(side, most)) // factor * factor for side in self.grid]
-        spare = np.where(np.greater(self.grid, most), np.subtract(self.grid, sides), 0)
-
-        def read(index: int) -> Array:
-            rng = common.sample_rng(cfg, None, index)
-            for _ in range(common.CROP_TRIES):
-                cells = [
-                    rng.integers(n + 1) + np.arange(side)
-                    for n, side in zip(spare, sides, strict=True)
-                ]
-                x = self.fields["data"].read(self.starts[index], cells)
-                if not np.isnan(x).all():
-                    break
-            return x
-
-        wraps = tuple(wrap and not cut for wrap, cut in zip(cfg.wraps, spare, strict=True))
-        return dataclasses.replace(cfg, periodic=wraps, factor=factor), map(read, indices)
+        """Parts of fields, in physical units and whole blocks; and settings that say which wrap."""
+        windows = [self.part(index, WINDOW[self.cfg.ndim], factor) for index in indices]
+        parts = (self.fields["data"].read(row, cells) for row, cells, _ in windows)
+        return dataclasses.replace(self.cfg, periodic=windows[0][2], factor=factor), parts
 
 
-def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
+def load_data(cfg: Settings, saved: Any, parent: Any = None) -> tuple[Examples, Examples | None]:
     train = common.open_fields(cfg, "train", like={})
     valid = common.open_fields(cfg, "valid", like=train)
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
     if valid:
         small = f"valid_data's grid {valid['data'].grid} is smaller than one block; lower factor"
         require(min(valid["data"].grid) >= cfg.factor, small)
-    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved)
+    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, parent=parent)
     return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -437,11 +440,8 @@ class Muon(torch.optim.AdamW):
         group = self.param_groups[0]
         alike = collections.defaultdict(list)  # kernels of one shape go in one batch
         for name, weight in zip(group["param_names"], group["params"], strict=True):
-            if (
-                weight.grad is not None
-                and weight.ndim > 1
-                and not re.search("stem|head|embed|modulation", name)
-            ):
+            outer = weight.ndim < 2 or re.search("stem|head|embed|modulation|static", name)
+            if weight.grad is not None and not outer:
                 alike[weight.shape].append(weight)
         for weights in alike.values():
             directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
@@ -467,9 +467,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -499,7 +498,9 @@ def validate(
         coarse = block_means(cfg, np.nan_to_num(truth), known)
         downscaler = Downscaler(within, norm, coarse, known, roughness)
         seeds = [[noise_seed(cfg, VALID, 2 * row + member) for row in piece] for member in (0, 1)]
-        a, b = (norm.encode(downscaler.sample(job, model, sigma, each)) for each in seeds)
+        context = examples.context_of_parts(piece, WINDOW[cfg.ndim], cfg.factor)
+        given = functools.partial(model, **context.as_keyword(job.device))
+        a, b = (norm.encode(downscaler.sample(job, given, sigma, each)) for each in seeds)
         truth = norm.encode(truth)
         crps = (abs(a - truth) + abs(b - truth) - abs(a - b)).reshape(len(piece), -1) / 2
         total += divide(np.nansum(crps, axis=1), (~np.isnan(crps)).sum(axis=1)).sum()
@@ -511,7 +512,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
     run = common.Run(cfg, job, given)
     cfg = run.cfg
-    examples, held_out = load_data(cfg, run.saved)
+    examples, held_out = load_data(cfg, run.saved, run.parent)
     common.require_room_for(ConsistencyModel, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = ConsistencyModel(cfg, examples.norms).to(job.device)
@@ -521,10 +522,12 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
         model.load_statistics(run.saved)
     else:
         model.fit_components(examples)
+        common.inherit_weights(model, run.parent.get("ema", {}))
         within, parts = examples.parts(spread_out(len(examples)))
         model.spectrum = power_spectrum(map(examples.norms["data"].encode, parts), within.wraps)
         model.roughness = np.stack([fit_roughness(examples, factor) for factor in FACTORS])
-    valid_sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)
+    sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)  # of validation
+    roughness = model.roughness
     teacher = copy.deepcopy(model).requires_grad_(False)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if job.device.type == "cpu" and job.ranks > 2:
@@ -539,7 +542,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     state |= {"teacher": teacher, "spectrum": torch.from_numpy(model.spectrum)}
-    state["roughness"] = torch.from_numpy(model.roughness)
+    state["roughness"] = torch.from_numpy(roughness)
     trial = functools.partial(consistency_loss, model, teacher, device=job.device)
 
     with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
@@ -569,9 +572,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
             scores = {}
             if held_out and run.due(cfg.valid_every):
                 with ema.average_parameters():
-                    scores["valid_loss"] = validate(
-                        cfg, job, model, held_out, valid_sigma, model.roughness
-                    )
+                    scores["valid_loss"] = validate(cfg, job, model, held_out, sigma, roughness)
             run.finish_step(scores)  # logs and saves when due
 
 
@@ -715,7 +716,7 @@ class Downscaler:
             x = np.where(log, x * divide(wanted, actual), x + wanted - actual)
         return x + self.floor
 
-    def sample(self, job: Job, model: nn.Module, sigma: float, seeds: Sequence[int]) -> Array:
+    def sample(self, job: Job, model: Any, sigma: float, seeds: Sequence[int]) -> Array:
         x = one_pass(self.cfg, job, model, np.nan_to_num(self.start), sigma, seeds)
         x = self.clip(self.norm.decode(x))
         return np.where(self.known, self.conserve(x) if self.cfg.conserve else x, np.nan)
@@ -742,7 +743,7 @@ def fit_roughness(examples: Examples, factor: int) -> Array:
 
 @torch.no_grad()
 def one_pass(
-    cfg: Settings, job: Job, model: nn.Module, x: Array, sigma: float, seeds: Sequence[int]
+    cfg: Settings, job: Job, model: Any, x: Array, sigma: float, seeds: Sequence[int]
 ) -> Array:
     clean = torch.from_numpy(x).to(job.device)
     noisy = clean + sigma * noise_like(clean, generators(seeds, job.device))
@@ -794,19 +795,19 @@ def downscale(model: ConsistencyModel, call: common.Prediction) -> None:
         model.unet.check_tiles(cfg)
     fields = None if cfg.input is None else call.open_input(norm)
     count = len(fields) if fields else cfg.length
-    grid = tuple(side * cfg.factor for side in fields.grid) if fields else norm.never_seen.shape[1:]
+    grid = tuple(side * cfg.factor for side in fields.grid) if fields else norm.grid
     require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
     most = cfg.micro_batch or cfg.batch_size
     size = 64 * min(count, most) * len(norm.mean) * math.prod(grid)  # copies in float64
     common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
-    absent = norm.absent(grid)
+    conditions = call.open_conditions(model, count, grid)
+    absent = norm.absent(grid, call.elsewhere)
     area = ~absent * (row_areas(cfg, grid[-2]) if fields else 1)
 
     def downscaler(rows: Iterable[int]) -> Downscaler:
         assert fields
-        return Downscaler(
-            cfg, norm, np.stack([fields.read(row) for row in rows]), area, model.roughness
-        )
+        coarse = np.stack([fields.read(row) for row in rows])
+        return Downscaler(cfg, norm, coarse, area, model.roughness)
 
     smooth = (downscaler([row]).start[0] for row in spread_out(count))
     sigma = choose_level(cfg, model.spectrum, smooth) if fields else cfg.sigma_max
@@ -817,12 +818,13 @@ def downscale(model: ConsistencyModel, call: common.Prediction) -> None:
         rows = [each // members for each in piece]
         indices = [each % members * count + each // members for each in piece]
         seeds = [call.seed(index) for index in indices]
+        network = functools.partial(model, context=conditions.at(rows).to(call.job.device))
         if fields:
             given = downscaler(range(rows[0], rows[-1] + 1)).rows([row - rows[0] for row in rows])
-            x = given.sample(call.job, model, sigma, seeds)
+            x = given.sample(call.job, network, sigma, seeds)
         else:
             blank = np.zeros((len(piece), *absent.shape), np.float32)
-            x = norm.decode(one_pass(cfg, call.job, model, blank, sigma, seeds))
+            x = norm.decode(one_pass(cfg, call.job, network, blank, sigma, seeds))
             x[:, absent] = np.nan
         finite = np.isfinite(x) == (given.known if fields else ~absent)
         require(finite.all(), "sampling diverged; try precision=fp32 or an earlier checkpoint")

@@ -33,17 +33,18 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Few, Fields, Job, Many, Natural, NonNegative, Normalization
-from common import Positive, Source, Transform, Vectors, WrapAround
-from common import average_in_rank_order, from_patches, read_input, require, say, to_patches, turn
-from common import vectors_of
+from common import NO_CONTEXT, Array, Context, Count, Decay, Few, FewOrZero, Fields, Job, Many
+from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
+from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, from_patches
+from common import centre, noise_like, read_input, require, say, to_patches
+from common import PlateauProgress as Progress
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, first_unpaired  # noqa: F401
 from common import fit_normalization, noise_seed, prefetch, require_same, shapes  # noqa: F401
-from common import uniform_noise as white_noise  # noqa: F401
+from common import turn, uniform_noise as white_noise, vectors_of  # noqa: F401
 
-Criterion = Literal["MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"]
+Criterion = Literal["MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "CRPS"]
 AdversarialCriterion = Literal["BCEWithLogitsLoss", "MSELoss", "L1Loss", "HuberLoss"]
 Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "SGD"]
 
@@ -57,6 +58,9 @@ class Settings:
     valid_input: Source | None = None  # their inputs
     factor: Few = 1  # cells of the target along each side of a cell of the input
     alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
+    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
+    valid_parameters: Source | None = None  # those of valid_data
+    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the target's random crops; null takes whole fields
@@ -73,10 +77,14 @@ class Settings:
     blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
     patch: Few = 1  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
     residual: bool | Literal["auto"] = "auto"  # add input to output; auto: where it is a good guess
+    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
+    noise_channels: FewOrZero | None = None  # of white noise; null: 1 for each output if factor > 1
+    noise_numbers: FewOrZero = 0  # random numbers that modulate a whole sample, as parameters do
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
-    criterion: Criterion = "MSELoss"  # or L1Loss, SmoothL1Loss, HuberLoss
+    criterion: Criterion = "MSELoss"  # or L1Loss, SmoothL1Loss, HuberLoss, or with noise CRPS
+    eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
     adv_widths: tuple[Many, ...] = (32, 64)  # channels of its layers, which each halve the grid
     adv_conditional: bool = True  # it also sees the interpolated input
@@ -92,7 +100,7 @@ class Settings:
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    optimizer: Optimizer = "AdamW"  # or Muon, Adam, NAdam, RAdam, Adamax, RMSprop, SGD
+    optimizer: Optimizer = "Muon"  # or AdamW, Adam, NAdam, RAdam, Adamax, RMSprop, SGD
     lr: Positive = 2e-3  # peak learning rate
     schedule: Literal["linear", "plateau"] = "linear"  # a linear fall to 0, or cuts on a plateau
     plateau_patience: Natural = 2  # validations in a row that may miss the best before a cut
@@ -122,6 +130,7 @@ class Settings:
     # Prediction
     checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
     input: Source | None = None  # the fields to predict from
+    parameters: Parameters | None = None  # a row for each sample of the output, or one list for all
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
     common_noise: bool = False  # draw the same noise whatever the input, as gradients need
@@ -145,10 +154,19 @@ SCRIPT = Settings.script
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon"),
     *("vectors", "input_vectors", "factor", "alignment"),
-    *("widths", "blocks", "patch", "residual"),
+    *(
+        "widths",
+        "blocks",
+        "patch",
+        "residual",
+        "static_channels",
+        "noise_channels",
+        "noise_numbers",
+    ),
 )
 DISCRIMINATOR_KEYS = CRITIC_KEYS = ("adversarial", "adv_widths", "adv_conditional")
 FAIRNESS = 0.95  # under 1, so that noise with no use dies out (Lang et al., arXiv 2412.15832)
+EMBEDDING = 64  # numbers that carry a sample's parameters to each block
 
 
 # The networks. The V-Net pads nothing but a whole periodic axis, and normalizes each cell by
@@ -163,47 +181,45 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, **options: int) -> 
         return conv(x.float() if unsafe else x, weight, bias, **options)
 
 
-def centre(x: Tensor, grid: Sequence[int]) -> Tensor:
-    """The middle of (B, C, *sides), with the sides `grid`."""
-    for axis, side in enumerate(grid, start=2):
-        x = x.narrow(axis, (x.shape[axis] - side) // 2, side) if side < x.shape[axis] else x
-    return x
-
-
 class Level(nn.Module):
     """Gated residual blocks. Each loses a cell at both ends of the axes that do not wrap."""
 
-    def __init__(self, cfg: Settings, width: int) -> None:
+    def __init__(self, cfg: Settings, width: int, modulated: bool = False) -> None:
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         self.gather = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.gate = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
         self.value = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
         self.project = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(cfg.blocks))
-        for parameter in self.project.parameters():
+        count = cfg.blocks * modulated
+        self.modulation = nn.ModuleList(nn.Linear(EMBEDDING, 2 * width) for _ in range(count))
+        for parameter in (*self.project.parameters(), *self.modulation.parameters()):
             nn.init.zeros_(parameter)
         self.recompute = cfg.activation_checkpointing
 
-    def block(self, index: int, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def block(self, index: int, x: Tensor, wraps: Wraps, style: Any = None) -> Tensor:
         pad = WrapAround.apply if self.training else WrapAround.forward  # which jvp can follow too
         h = convolve(pad(x, wraps, 1) if any(wraps) else x, *self.gather[index].parameters())
         z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
+        if style is not None:
+            scale, shift = self.modulation[index](style).chunk(2, dim=-1)
+            z = torch.addcmul(shift, z, 1 + scale)
         z = F.silu(self.gate[index](z)) * self.value[index](z)
         return centre(x, h.shape[2:]) + self.project[index](z).movedim(-1, 1)
 
-    def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps, style: Any = None) -> Tensor:
         for index in range(len(self.gather)):
             if self.recompute and self.training:
-                x = recompute(self.block, index, x, wraps, use_reentrant=False)
+                x = recompute(self.block, index, x, wraps, style, use_reentrant=False)
             else:
-                x = self.block(index, x, wraps)
+                x = self.block(index, x, wraps, style)
         return x
 
 
 class VNet(nn.Module):
     """(B, *grid, inputs) to (B, *grid, outputs), less `margin` at each end that does not wrap."""
 
-    def __init__(self, cfg: Settings, inputs: int, outputs: int) -> None:
+    def __init__(self, cfg: Settings, inputs: int, outputs: int, numbers: int = 0) -> None:
         super().__init__()
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
@@ -212,22 +228,26 @@ class VNet(nn.Module):
         self.head = nn.Linear(cfg.widths[0], outputs)
         self.down = nn.ModuleList(down(fine, coarse, 2, 2) for fine, coarse in pairs)
         self.up = nn.ModuleList(up(coarse, fine, 2, 2) for fine, coarse in pairs)
-        self.encoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
-        self.decoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
-        if cfg.factor == 1:  # noise must show from the start, or nothing asks for more of it
+        self.encoder = nn.ModuleList(Level(cfg, width, numbers > 0) for width in cfg.widths)
+        self.decoder = nn.ModuleList(Level(cfg, width, numbers > 0) for width in cfg.widths)
+        if numbers:
+            layers = nn.Linear(numbers, EMBEDDING), nn.SiLU(), nn.Linear(EMBEDDING, EMBEDDING)
+            self.embed = nn.Sequential(*layers, nn.SiLU())
+        if cfg.factor == 1 and not cfg.noise_channels:  # noise must show, or nothing asks for more
             nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps, numbers: Any = None) -> Tensor:
+        style = None if numbers is None else self.embed(numbers)[:, *[None] * len(wraps)]
         x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
         skips = []
         for depth, down in enumerate(self.down):
-            skips.append(self.encoder[depth](x, wraps))
+            skips.append(self.encoder[depth](x, wraps, style))
             x = down(skips[-1])
-        x = self.decoder[-1](self.encoder[-1](x, wraps), wraps)
+        x = self.decoder[-1](self.encoder[-1](x, wraps, style), wraps, style)
         for depth, up in reversed(list(enumerate(self.up))):
             x = up(x)
-            x = self.decoder[depth](x + centre(skips[depth], x.shape[2:]), wraps)
+            x = self.decoder[depth](x + centre(skips[depth], x.shape[2:]), wraps, style)
         return self.head(x.movedim(1, -1))
 
 
@@ -249,7 +269,10 @@ def margin(cfg: Settings) -> int:
 
 
 class Emulator(nn.Module):
-    """guess + scale * VNet(input, noise). The guess is the input where it is the same quantity."""
+    """guess + scale * VNet(input, noise). The guess is the input where it is the same quantity.
+
+    With parameters, the guess's gain and offset and the scale's log are polynomials of them.
+    """
 
     def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
         super().__init__()
@@ -259,10 +282,13 @@ class Emulator(nn.Module):
         self.margin = margin(cfg)
         self.inputs = len(norms["input"].mean)
         outputs = len(norms["data"].mean)
-        noises = outputs if cfg.factor > 1 else 0
+        self.noises = common.count_noises(cfg, norms)
         cells = cfg.patch**cfg.ndim
-        size = (self.inputs + noises) * cells
-        self.vnet = VNet(cfg, size, outputs * cells)
+        size = (self.inputs + self.noises) * cells
+        maps = (cfg.static_channels + count_channels(norms, "static")) * cells
+        parameters = count_channels(norms, "parameters")
+        self.vnet = VNet(cfg, size + maps, outputs * cells, cfg.noise_numbers + parameters)
+        self.static = common.learned_maps(cfg, norms)
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.vnet.to(memory_format=layout)  # type: ignore[call-overload]
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
@@ -271,6 +297,9 @@ class Emulator(nn.Module):
         self.offset = nn.Parameter(torch.zeros(shape), requires_grad=False)
         self.scale = nn.Parameter(torch.ones(shape), requires_grad=False)
         self.whitening = nn.Parameter(torch.eye(size), requires_grad=False)
+        if parameters:
+            terms = common.polynomials(torch.zeros(1, parameters)).shape[1]
+            self.trends = nn.Parameter(torch.zeros(terms, 3, *shape), requires_grad=False)
 
     def fit_whitening(self, examples: "Examples") -> None:
         """A smooth field's gradients are slight beside its values: give both unit variance."""
@@ -281,6 +310,15 @@ class Emulator(nn.Module):
             moments += z.T @ z / (len(z) * len(picks))
         variances, components = torch.linalg.eigh(moments)
         self.whitening.copy_(components * variances.clamp(min=1e-4).rsqrt() @ components.T)
+
+    def wake_inputs(self, examples: "Examples", before: Normalization) -> None:
+        """A parent never learnt what to do with a constant input, so start by ignoring it."""
+        if asleep := np.flatnonzero(before.std == 0).tolist():
+            old = self.whitening.clone()
+            old.view(self.inputs + self.noises, -1)[asleep] = 0
+            self.fit_whitening(examples)
+            stem = self.vnet.stem.weight.data[:, : len(old)]
+            stem.copy_(stem @ torch.linalg.solve(self.whitening, old).T)
 
     def fit_guess(self, cfg: Settings, examples: "Examples") -> None:
         """Add input channel c to output channel c, in physical units, unless the mean is closer."""
@@ -309,18 +347,41 @@ class Emulator(nn.Module):
         self.offset.view(-1).mul_(keep)
         say(f"the input is added to the channels {self.gain.view(-1).nonzero().view(-1).tolist()}")
 
-    def guess(self, x: Tensor, grid: Sequence[int]) -> Tensor:
-        channels = torch.arange(len(self.gain), device=x.device) % self.inputs
-        return torch.addcmul(self.offset, self.gain, centre(x, grid).index_select(1, channels))
+    def fit_trends(self, examples: "Examples") -> None:
+        parameters, moments = examples.moments(self.cfg.residual is not False)
+        for channel in range(len(self.gain)):
+            alike = next((list(each) for each in self.cfg.vectors if channel in each), [channel])
+            trends = common.fit_trends(parameters, moments[:, alike].nanmean(1))
+            self.trends[:, :, channel] = trends[..., *[None] * self.cfg.ndim]
 
-    def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def trend(self, parameters: Tensor | None) -> Sequence[Tensor]:
+        """The gain, the offset and the scale, for each sample or for all."""
+        if parameters is None:
+            return self.gain, self.offset, self.scale
+        with torch.autocast(parameters.device.type, enabled=False):
+            trends = torch.tensordot(common.polynomials(parameters), self.trends, 1)
+        return trends[:, 0], trends[:, 1], trends[:, 2].clamp(-8, 3).exp()
+
+    def guess(self, x: Tensor, grid: Sequence[int], parameters: Tensor | None = None) -> Tensor:
+        gain, offset, _ = self.trend(parameters)
+        channels = torch.arange(len(self.gain), device=x.device) % self.inputs
+        return torch.addcmul(offset, gain, centre(x, grid).index_select(1, channels))
+
+    def forward(
+        self, x: Tensor, wraps: Wraps, context: Context = NO_CONTEXT, draws: Any = None
+    ) -> Tensor:
         """(B, inputs + noises, *grid) to (B, outputs, *grid less the margins), normalized."""
         sides = zip(x.shape[2:], wraps, strict=True)
         grid = [side if wrap else side - 2 * self.margin for side, wrap in sides]
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
             z = to_patches(x, self.patch) @ self.whitening
-        change = from_patches(self.vnet(z, wraps), self.patch)
-        return torch.addcmul(self.guess(x, grid), self.scale, centre(change, grid).float())
+        if maps := context.maps(self.static, len(x)):
+            z = torch.cat([z, to_patches(torch.cat(maps, dim=1), self.patch)], dim=-1)
+        numbers = [each for each in (draws, context.parameters) if each is not None]
+        change = self.vnet(z, wraps, torch.cat(numbers, dim=1) if numbers else None)
+        change = centre(from_patches(change, self.patch), grid).float()
+        *_, scale = self.trend(context.parameters)
+        return torch.addcmul(self.guess(x, grid, context.parameters), scale, change)
 
 
 class Discriminator(nn.Module):
@@ -368,6 +429,8 @@ class Batch(NamedTuple):
     x: Tensor  # (B, inputs + noises, *grid plus the margins), normalized, 0 where missing
     y: Tensor  # (B, outputs, *grid), normalized, NaN where it or the whole input is missing
     wraps: tuple[bool, ...]  # the axes that are periodic and whole, and so have no margin
+    context: Context = NO_CONTEXT  # parameters and maps
+    seeds: Sequence[int] = ()  # of each sample's noise that is drawn on the device
 
 
 class Fork(torch.autograd.Function):
@@ -398,6 +461,52 @@ Networks = tuple[Emulator, Callable[..., Tensor], Discriminator | None, Any]
 Players = collections.namedtuple("Players", "model generate critic judge", defaults=[None, None])
 
 
+def two_members(cfg: Settings, model: Emulator, x: Tensor, batch: Batch) -> tuple[Any, ...]:
+    """The model's input and keywords for each sample twice, with other noise the second time."""
+    streams = common.generators(batch.seeds, x.device)
+    given, noise = x.tensor_split([model.inputs], dim=1)
+    other = noise.flip(list(range(2, x.ndim)))  # reversed, it is another draw for each cell
+    if cfg.criterion == "CRPS":  # but not for an area; this one is uniform too, with variance 1
+        other = math.sqrt(3) * (noise_like(noise, streams) / math.sqrt(2)).erf()
+    context = Context(*(c if c is None else torch.cat([c, c]) for c in batch.context.to(x.device)))
+    keys: dict[str, Any] = context.as_keyword(x.device)
+    if cfg.noise_numbers:
+        draws = noise_like(x.new_empty(len(x), 2, cfg.noise_numbers), streams)
+        keys["draws"] = torch.cat(draws.unbind(1))
+    return torch.cat([x, torch.cat([given, other], dim=1)]), keys
+
+
+def crps(model: Emulator, fields: Tensor, known: Tensor, scale: Tensor) -> Tensor:
+    """The fair CRPS of two members, from (3, B, C, *grid) with the truth last.
+
+    It is a mean over cells and over ever larger blocks, as cells alone leave areas uncalibrated.
+    A log variable is scored in physical units too, where its extremes count.
+    """
+    norm = model.norms["data"]
+    views = [fields / scale]
+    if norm.log.any():
+        slope = np.where(norm.log, np.exp(norm.mean + norm.std**2 / 2), 1) * norm.std.clip(1e-30)
+        unit = torch.from_numpy(slope).float().to(fields.device, non_blocking=True) * scale
+        views.append(norm.decode(fields.clamp(max=10)) / unit)
+    pool = F.avg_pool2d if known.ndim == 4 else F.avg_pool3d
+    total = torch.zeros_like(known.flatten(1)[:, 0])
+    for block, weight in ((1, 0.7), (4, 0.2), (16, 0.1)):
+        sides = [min(block, side) for side in known.shape[2:]]
+        share = pool(known, sides, ceil_mode=True)
+        for view in views:
+            a, b, y = (pool(each * known, sides, ceil_mode=True) for each in view)
+            scores = ((a - y).abs() + (b - y).abs() - (a - b).abs()) / 2
+            total = total + weight * scores.flatten(1).sum(1) / share.flatten(1).sum(1).clamp(1e-6)
+    return total / len(views)
+
+
+def eulerian_error(cfg: Settings, model: Emulator, fake: Tensor, real: Tensor) -> Tensor:
+    """The squared error of the density, if the first channels are a displacement."""
+    moves = (model.norms["data"].decode(y)[:, : cfg.ndim] / cfg.eulerian for y in (fake, real))
+    density, true_density = map(common.cloud_in_cell, moves)
+    return (density - true_density).square().flatten(1).mean(1)
+
+
 def field_losses(
     cfg: Settings, players: Networks, batch: Batch, device: torch.device
 ) -> dict[str, Tensor]:
@@ -412,30 +521,38 @@ def field_losses(
     y = batch.y.to(device, non_blocking=True)
     known = (~y.isnan()).float()
     real = y.nan_to_num()
-    given, noise = x.tensor_split([model.inputs], dim=1)
-    if cfg.factor > 1:  # reversed, the noise is another draw
-        x = torch.cat([x, torch.cat([given, noise.flip(list(range(2, x.ndim)))], dim=1)])
-    fakes = forward(x, batch.wraps).unflatten(0, (-1, len(y))).transpose(0, 1)  # (B, members, ...)
+    context = batch.context.to(device)
+    x, keys = two_members(cfg, model, x, batch) if model.noises else (x, context.as_keyword(device))
+    fakes = (
+        forward(x, batch.wraps, **keys).unflatten(0, (-1, len(y))).transpose(0, 1)
+    )  # (B, members, ...)
+    *_, scale = model.trend(context.parameters)
 
     def distance(a: Tensor, b: Tensor) -> Tensor:
-        errors = getattr(nn, cfg.criterion)(reduction="none")(a / model.scale, b / model.scale)
+        errors = getattr(nn, cfg.criterion)(reduction="none")(a / scale, b / scale)
         return (errors * known).flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)
 
     def content(members: Tensor) -> Tensor:
-        if cfg.factor == 1:
+        if cfg.eulerian:  # log(Lagrangian³ Eulerian), as in map2map
+            density_error = eulerian_error(cfg, model, members[:, 0] * known, real)
+            return 3 * (distance(members[:, 0], real) + 1e-12).log() + (density_error + 1e-12).log()
+        if not model.noises:
             return distance(members[:, 0], real)
         a, b = members.unbind(1)
+        if cfg.criterion == "CRPS":
+            return crps(model, torch.stack([a, b, real]), known, scale)
         return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
 
     if discriminator is None:
         return {"loss": content(fakes)}
-    guess = model.guess(given, y.shape[2:])
+    given = centre(x[: len(y), : model.inputs], y.shape[2:])
+    guess = model.guess(given, y.shape[2:], context.parameters)
 
     def shown(field: Tensor) -> Tensor:
         """Beside the input, the discriminator gets the detail that is new, at unit scale."""
         if not cfg.adv_conditional:
             return field * known
-        return torch.cat([(field - guess) / model.scale * known, centre(given, y.shape[2:])], dim=1)
+        return torch.cat([(field - guess) / scale * known, given], dim=1)
 
     def against(scores: Tensor, label: float) -> Tensor:
         criterion = getattr(nn, cfg.adv_criterion)(reduction="none")
@@ -456,47 +573,22 @@ def field_losses(
 # Training
 
 
-class Examples(common.Loader):
+class Examples(common.MarginLoader):
     """The training or validation set: crops of the target, and of the input with its margin."""
 
     def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        unit = math.lcm(stride(cfg), cfg.factor)
-        super().__init__(cfg, fields, norms, unit=unit, spacing=cfg.factor)
+        super().__init__(cfg, fields, norms, stride(cfg), margin(cfg))
 
     def spread_out(self) -> Array:
         return common.spread_out(len(self), 32)
 
-    def sample(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
-        cfg = self.cfg
-        row = self.starts[index]
-        cells = [self.crop(axis, rng, augment) for axis in range(cfg.ndim)]
-        seed = int(rng.integers(2**62))
-        signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
-        if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
-            cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
-        outer = common.widen(cells, margin(cfg), self.wraps)
-        x = read_input(cfg, self.fields["input"], self.norms, row, outer, seed)
-        y = self.cut("data", row, cells)
-        # In numpy: torch would start a second team of threads here, and slow the step's own.
-        middle = centre(torch.from_numpy(x)[None], self.size).numpy()[0]
-        y[:, np.isnan(middle[: self.fields["input"].channels]).all(0)] = np.nan
-        for axis, (along, side, wrap) in enumerate(
-            zip(cells, self.grid, cfg.wraps, strict=True), 1
-        ):
-            beyond = along >= side + wrap * along[0]  # what only fills the stride does not count
-            y.swapaxes(0, axis)[beyond] = np.nan
-        x[np.isnan(x)] = 0
-        if not augment:
-            return [x, y]
-        axes = self.swap_axes(rng)
-        return [turn(x, vectors_of(cfg, "input"), axes, signs), turn(y, cfg.vectors, axes, signs)]
-
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        x, y = common.to_tensors(self.draw(step, positions)[0], pin)
-        return Batch(x, y, self.wraps)
+        arrays, context, _, seeds = self.draw(step, positions)
+        x, y = common.to_tensors(arrays, pin)
+        return Batch(x, y, self.wraps, context, seeds)
 
-    read = sample
+    read = common.MarginLoader.sample
 
 
 def open_pairs(cfg: Settings, split: str, like: dict[str, Fields]) -> dict[str, Fields]:
@@ -515,10 +607,15 @@ def load_data(
     valid = open_pairs(cfg, "valid", train) if validated else {}
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    noisy = cfg.factor > 1 if cfg.noise_channels is None else cfg.noise_channels
+    needs_noise = cfg.criterion == "CRPS" or cfg.noise_numbers
+    require(noisy or not needs_noise, "criterion=CRPS and noise_numbers need noise_channels")
+    moves = tuple(range(cfg.ndim)) in cfg.vectors and not noisy
+    require(
+        moves or not cfg.eulerian, "eulerian needs no noise, and a vector as the first channels"
+    )
     keys = (*MODEL_KEYS, *DISCRIMINATOR_KEYS, "optimizer")
-    norms = common.normalize(cfg, keys, train, valid, saved)
-    if parent:
-        norms = common.inherit_scales(cfg, set(MODEL_KEYS) - {"periodic"}, norms, parent)
+    norms = common.normalize(cfg, keys, train, valid, saved, parent=parent)
     return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -545,7 +642,8 @@ class Muon(torch.optim.AdamW):
         group = self.param_groups[0]
         alike = collections.defaultdict(list)  # kernels of one shape go in one batch
         for name, weight in zip(group["param_names"], group["params"], strict=True):
-            if weight.grad is not None and weight.ndim > 1 and not re.search("stem|head", name):
+            outer = weight.ndim < 2 or re.search("stem|head|embed|modulation|static", name)
+            if weight.grad is not None and not outer:
                 alike[weight.shape].append(weight)
         for weights in alike.values():
             directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
@@ -571,9 +669,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -586,13 +683,13 @@ def make_optimizer(cfg: Settings, model: nn.Module, critic: nn.Module | None) ->
         decay = cfg.weight_decay if cfg.adv_weight_decay is None else cfg.adv_weight_decay
         peak = cfg.adv_lr or cfg.lr
         groups.append({"params": critic.named_parameters(), "peak": peak, "weight_decay": decay})
-    kind = Muon if cfg.optimizer == "Muon" else getattr(torch.optim, cfg.optimizer)
+    kind: Any = Muon if cfg.optimizer == "Muon" else getattr(torch.optim, cfg.optimizer)
     offered = {"betas": cfg.betas, "momentum": cfg.betas[0], "alpha": cfg.betas[1], "fused": True}
     accepted = inspect.signature(kind).parameters
     return kind(groups, **{key: value for key, value in offered.items() if key in accepted})
 
 
-def schedule(cfg: Settings, progress: "Progress") -> float:
+def schedule(cfg: Settings, progress: Progress) -> float:
     """The learning rate over its peak: linear warm-up, times linear decay or the plateaus' cuts."""
     step = progress.step
     decay = cfg.plateau_factor**progress.cuts if cfg.schedule == "plateau" else 1 - step / cfg.steps
@@ -614,27 +711,7 @@ def validate(cfg: Settings, job: Job, players: Networks, examples: Examples) -> 
     return {f"valid_{name}": mean for name, mean in zip(names, means, strict=True)}
 
 
-@dataclasses.dataclass
-class Progress:
-    """The loop's own state, saved so that a resumed run logs what an unbroken one does."""
-
-    step: int = 0
-    best: float = math.inf  # the lowest valid_loss
-    stale: int = 0  # validations since then, or since the last cut
-    cuts: int = 0  # of the learning rate
-    bad_steps: int = 0  # skipped in a row
-    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # since the last line
-
-    def watch_for_plateau(self, cfg: Settings, valid_loss: float) -> None:
-        self.stale = 0 if valid_loss < self.best else self.stale + 1
-        if cfg.schedule == "plateau" and self.stale > cfg.plateau_patience:
-            self.stale = 0
-            self.cuts += 1
-
-
-def build_networks(
-    cfg: Settings, examples: Examples, saved: dict[str, Any], parent: dict[str, Any]
-) -> tuple[Emulator, Discriminator | None]:
+def build_networks(cfg: Settings, examples: Examples, saved: Any, parent: Any) -> tuple[Any, Any]:
     for network in (Emulator, Discriminator) if cfg.adversarial else (Emulator,):
         common.require_room_for(network, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
@@ -642,13 +719,18 @@ def build_networks(
     discriminator = Discriminator(cfg, examples.norms) if cfg.adversarial else None
     check_tiles(model, cfg.tile)
     if parent:
-        common.load_weights(model, parent["ema"])
+        common.inherit_weights(model, parent["ema"])
+        model.wake_inputs(examples, common.norms_in(parent)["input"])
         alike = all(parent["config"].get(key) == getattr(cfg, key) for key in DISCRIMINATOR_KEYS)
         if discriminator and alike:
             common.load_weights(discriminator, parent["discriminator"])
     elif not saved:
         model.fit_whitening(examples)
         model.fit_guess(cfg, examples)
+    if "parameters" in examples.norms and not saved:
+        model.fit_trends(examples)
+    if not (any(cfg.wraps) or "static" in examples.norms or cfg.static_channels):
+        say("the network cannot tell where a cell is; if edges or places matter, set static")
     say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {examples.size}")
     if cfg.factor > 1:
         say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
@@ -659,11 +741,8 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
     run = common.Run(cfg, job, given, Progress)
     cfg = run.cfg
-    parent: dict[str, Any] = {}
-    if cfg.init_from and not run.saved:
-        _, parent = common.open_checkpoint(cfg.init_from, Settings)
-    examples, held_out = load_data(cfg, run.saved, parent)
-    model, discriminator = build_networks(cfg, examples, run.saved, parent)
+    examples, held_out = load_data(cfg, run.saved, run.parent)
+    model, discriminator = build_networks(cfg, examples, run.saved, run.parent)
     modules = [each.to(job.device) for each in (model, discriminator) if each]
     ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
     if job.device.type == "cpu" and job.ranks > 2:
@@ -681,10 +760,9 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
 
     with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
+            share = schedule(cfg, Progress(run.place, cuts=run.progress.cuts))
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * schedule(
-                    cfg, Progress(run.place, cuts=run.progress.cuts)
-                )
+                group["lr"] = group["peak"] * share
             active = discriminator if run.step >= cfg.adv_start else None
             networks = (model, calls[0], active, calls[-1])
             loss = torch.zeros((), device=job.device)
@@ -731,6 +809,8 @@ def predict_strip(
     read: Callable[..., Any],
     spans: list[list[range]],
     grid: list[int],
+    context: Callable[..., Context] = lambda cells: NO_CONTEXT,
+    draws: Tensor | None = None,
 ) -> Any:
     """Join the tiles along the last axis. `spans` holds each tile's cells, for each axis."""
     tiles = []
@@ -739,10 +819,11 @@ def predict_strip(
         axes = zip(span, sizes, grid, cfg.wraps, strict=True)
         wraps = tuple(wrap and len(own) == size == side for own, size, side, wrap in axes)
         cells = [own.start + np.arange(size) for own, size in zip(span, sizes, strict=True)]
-        given = read(common.widen(cells, margin(cfg), wraps))
+        cells = common.widen(cells, margin(cfg), wraps)
+        given = read(cells)
         x = torch.as_tensor(given, device=job.device)[None]
         with job.autocast():
-            y = model(x.masked_fill(x.isnan(), 0), wraps)
+            y = model(x.masked_fill(x.isnan(), 0), wraps, context(cells).to(job.device), draws)
         common.require_all(y.isfinite(), "the output is not finite; try precision=fp32")
         y = y.masked_fill(centre(x, sizes)[:, : model.inputs].isnan().all(1), math.nan)
         tiles.append(y[0, :, *[slice(len(own)) for own in span]])
@@ -763,16 +844,22 @@ def emulate(model: Emulator, call: common.Prediction) -> None:
     cfg = call.cfg
     fields = call.open_input(model.norms["input"], differentiable=True)
     grid = [side * cfg.factor for side in fields.grid]
-    absent = model.norms["data"].absent(grid)
-    if (cfg.members or 1) > 1 and cfg.factor == 1:
-        say("with factor=1 the network takes no noise, so all members are equal")
+    conditions = call.open_conditions(model, len(fields), grid)
+    absent = model.norms["data"].absent(grid, call.elsewhere)
+    if (cfg.members or 1) > 1 and not model.noises:
+        say("the network has no noise_channels, so all members are equal")
     call.begin((len(fields), *absent.shape))
     # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
     tile = math.ceil((cfg.tile or max(grid)) / stride(cfg)) * stride(cfg)
     for index, across, spans in call.strips(len(fields), grid, tile):
         row = index % len(fields)
-        read = functools.partial(read_input, cfg, fields, model.norms, row, seed=call.seed(index))
-        y = model.norms["data"].decode(predict_strip(cfg, call.job, model, read, spans, grid))
+        seed = call.seed(index)
+        read = functools.partial(read_input, cfg, fields, model.norms, row, seed=seed)
+        context = functools.partial(conditions.within, row)
+        numbers = np.random.default_rng(seed).standard_normal((1, cfg.noise_numbers), np.float32)
+        draws = torch.from_numpy(numbers).to(call.job.device) if cfg.noise_numbers else None
+        y = predict_strip(cfg, call.job, model, read, spans, grid, context, draws)
+        y = model.norms["data"].decode(y)
         xp = common.library_of(y)
         missing = xp.isnan(y) | xp.asarray(absent[:, *across].copy(), device=y.device)
         call.write(index, xp.where(missing, math.nan, y), across)  # whose derivatives are then 0

@@ -64,6 +64,7 @@ class Settings:
     widths: tuple[Many, ...] = (32,)  # channels of each block of an encoder, and of a decoder
     latent: Many = 8  # channels of the shared latent space
     adv_widths: tuple[Many, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
+    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
     hidden_weight: NonNegative = 1.0  # a scene's own bands, hidden from the source and asked back
@@ -79,7 +80,7 @@ class Settings:
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # each sensor's samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
-    optimizer: Literal["AdamW", "Muon"] = "AdamW"  # or Muon, which leaves the outer layers to AdamW
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = 2e-3  # peak learning rate
     adv_lr: Positive | None = None  # the discriminators'; null is lr
     schedule: Literal["linear", "step"] = "linear"  # a linear fall to 0, or cuts at fixed steps
@@ -313,8 +314,10 @@ class Translator(nn.Module):
         """The VAE's terms for each sample, and each ordered pair's translation, whitened.
 
         Each term is a mean over the sensors or the pairs. Errors are in units of the regression's,
-        so that a band that it nearly gets counts as much as any other.
+        so that a band that it nearly gets counts as much as any other. Terms of weight 0 are not
+        computed, where that saves a pass.
         """
+        cycles = self.cfg.cycle_weight or self.cfg.latent_cycle_weight
         terms: dict[str, list[Tensor]] = collections.defaultdict(list)
         fakes = []
         for s, scenes in enumerate(batch):
@@ -323,8 +326,9 @@ class Translator(nn.Module):
             z, mean, log_std = self.encode(s, x, scenes)
             divergence = (mean**2 + (2 * log_std).exp() - 1) / 2 - log_std
             terms["kl"].append(average(divergence, known))
-            rebuilt = self.decode(s, s, x, z, scenes)
-            terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
+            if self.cfg.reconstruction_weight:
+                rebuilt = self.decode(s, s, x, z, scenes)
+                terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
             for t in (other for other in range(len(batch)) if other != s):
                 there = self.skips[s][t]
                 back = self.skips[t][s]
@@ -334,19 +338,23 @@ class Translator(nn.Module):
                 terms["shared"].append(average(distance(fake, guess, FLOOR), known * there.shared))
 
                 # Detached, or the translation would learn to smuggle the source's bands through.
-                views = [fake.detach()]
-                if len(back.places) < x.shape[-1]:  # t lacks some of these bands: hide them
+                views = [fake.detach()] if cycles else []
+                hides = len(back.places) < x.shape[-1]  # t lacks some of these bands
+                if hides:
                     # The scene as t would see it. Of t's own bands, nothing is known but the guess.
                     unknown = scenes.noise.flip(1)[..., :1] * there.scale * (1 - there.shared)
                     views.append(guess + unknown)
+                if not views:
+                    continue
                 seen = torch.stack(views)  # both go back in one pass
                 z_again, again, _ = self.encode(t, seen, scenes)
-                cycled, *found = self.decode(t, s, seen, z_again, scenes)
-                terms["cycle"].append(average(distance(cycled, x, back.scale), known))
-                terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
-                if found:
-                    errors = distance(found[0], x, back.scale)
-                    terms["hidden"].append(average(errors, known * (1 - back.shared)))
+                found = self.decode(t, s, seen, z_again, scenes)
+                errors = distance(found, x.expand_as(found), back.scale)
+                if cycles:
+                    terms["cycle"].append(average(errors[0], known))
+                    terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
+                if hides:
+                    terms["hidden"].append(average(errors[-1], known * (1 - back.shared)))
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
 
 
@@ -411,19 +419,22 @@ def translation_losses(
         noise = torch.stack([torch.randn(shape, generator=g, device=device) for g in streams])
         seen.append(to_scenes(x.to(device, non_blocking=True), noise, wraps))
     terms, translations = forward(seen)
+    loss: Any = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
+    logged = {name: term.detach() for name, term in terms.items()}
+    if not cfg.adv_weight:
+        return {"loss": loss, **logged}
 
     pairs = itertools.permutations(range(len(seen)), 2)
     fakes = [(t, fake, seen[s]) for (s, t), fake in zip(pairs, translations, strict=True)]
     fixed = {name: weight.detach() for name, weight in discriminator.named_parameters()}
     as_real = [(t, fake, scenes, 1) for t, fake, scenes in fakes]
-    terms["adv"] = torch.func.functional_call(discriminator, fixed, (as_real,)).mean(0)
+    fooling = torch.func.functional_call(discriminator, fixed, (as_real,)).mean(0)
     real = [(t, model.whiteners[t](each.x) * each.known, each, 1) for t, each in enumerate(seen)]
     errors = discriminate(real + [(t, fake.detach(), scenes, 0) for t, fake, scenes in fakes])
-    loss = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
-    terms["adv_generator"] = terms.pop("adv")
     return {
-        "loss": loss,
-        **{name: term.detach() for name, term in terms.items()},
+        "loss": loss + cfg.adv_weight * fooling,
+        **logged,
+        "adv_generator": fooling.detach(),
         "adv_real": errors[: len(real)].mean(0),
         "adv_fake": errors[len(real) :].mean(0),
     }
@@ -456,7 +467,7 @@ def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[st
         require(source, f"sensor '{name}' has no {key}; give it for all or for none")
         title = f"{key} of {name}"
         fields[name] = Fields(title, source, cfg.ndim, len(sensor.bands), "its bands name")
-        fields[name].whole_cells = True
+        fields[name].whole_cells = fields[name].shared = True
     return fields
 
 
@@ -492,6 +503,37 @@ def fit_normalization(
     for name, norm in norms.items():
         norm.tie(vectors_of(cfg, bands, name))
     return norms
+
+
+def inherit_scales(
+    cfg: Settings, bands: Bands, norms: dict[str, Normalization], parent: Any
+) -> None:
+    """For `init_from`: a band that the parent knew keeps its scale, in a new sensor too."""
+    common.require_like_parent(cfg, MODEL_KEYS, parent)
+    known: dict[str, tuple[Array, Array]] = {}
+    for name, norm in common.norms_in(parent).items():
+        own = parent["bands"][name]
+        changed = f"sensor '{name}' had the bands {own} in {cfg.init_from}"
+        require(bands.get(name, own) == own, f"{changed}; match them, or give it another name")
+        known |= {band: (norm.mean[at], norm.std[at]) for at, band in enumerate(own)}
+    for name, norm in norms.items():
+        scales = [
+            known.get(band, (norm.mean[at], norm.std[at])) for at, band in enumerate(bands[name])
+        ]
+        mean, std = map(np.stack, zip(*scales, strict=True))
+        norms[name] = common.rescaled(norm, mean, std, learnt=True)
+
+
+def renumbered(weights: dict[str, Tensor], before: Bands, now: Bands) -> dict[str, Tensor]:
+    """A parent's weights, under the places that its sensors now have. Others' are left out."""
+    places = {str(at): str(list(now).index(name)) for at, name in enumerate(before) if name in now}
+    moved = {}
+    for name, weight in weights.items():
+        kind, *rest = name.split(".")
+        count = 2 if kind == "skips" else 1  # of the sensors that it belongs to
+        if set(rest[:count]) <= set(places):
+            moved[".".join([kind, *map(places.__getitem__, rest[:count]), *rest[count:]])] = weight
+    return moved
 
 
 def survey(cfg: Settings, bands: Bands, name: str, fields: Fields) -> Normalization:
@@ -548,7 +590,9 @@ class Examples:
         return Batch(x, seeds, [self.wraps(name) for name in scenes])
 
 
-def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Examples | None]:
+def load_data(
+    cfg: Settings, saved: dict[str, Any], parent: Any = None
+) -> tuple[Bands, Examples, Examples | None]:
     sensors, bands = read_sensors(cfg)
     train = open_sensors(cfg, sensors, "train_data")
     validated = any(sensor.valid_data for sensor in sensors.values())
@@ -556,6 +600,8 @@ def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Bands, Examples, Ex
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
     fitted = None if saved else fit_normalization(cfg, bands, train)
+    if parent and fitted:
+        inherit_scales(cfg, bands, fitted, parent)
     vectors = {name: vectors_of(cfg, bands, name) for name in bands}
     norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, fitted, vectors)
     return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
@@ -584,7 +630,8 @@ class Muon(torch.optim.AdamW):
         group = self.param_groups[0]
         alike = collections.defaultdict(list)  # kernels of one shape go in one batch
         for name, weight in zip(group["param_names"], group["params"], strict=True):
-            if weight.grad is not None and weight.ndim > 1 and not re.search("stem|head", name):
+            outer = weight.ndim < 2 or re.search("stem|head", name)
+            if weight.grad is not None and not outer:
                 alike[weight.shape].append(weight)
         for weights in alike.values():
             directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
@@ -610,9 +657,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -646,7 +692,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
     run = common.Run(cfg, job, given)
     cfg = run.cfg
-    bands, examples, held_out = load_data(cfg, run.saved)
+    bands, examples, held_out = load_data(cfg, run.saved, run.parent)
     common.require_room_for(Translator, cfg, bands)
     common.require_room_for(Discriminators, cfg, bands)
     torch.manual_seed(cfg.seed)
@@ -655,6 +701,11 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     check_tiles(model, cfg.tile)
     if not run.saved:
         model.fit_skips(examples)
+    if parent := run.parent:
+        common.inherit_weights(model, renumbered(parent["ema"], parent["bands"], bands))
+        if parent["config"]["adv_widths"] == cfg.adv_widths:
+            weights = renumbered(parent["discriminator"], parent["bands"], bands)
+            common.inherit_weights(discriminator, weights)
     modules = [model.to(job.device), discriminator.to(job.device)]
     ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
     if job.device.type == "cpu" and job.ranks > 2:
@@ -692,7 +743,8 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
             scaler.unscale_(optimizer)
             limit = cfg.grad_clip or math.inf
             norms = {"grad_norm": nn.utils.clip_grad_norm_(model.parameters(), limit)}
-            norms["adv_grad_norm"] = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+            if cfg.adv_weight:
+                norms["adv_grad_norm"] = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
 
             finite = run.agree(dict(zip(terms, loss, strict=True)), norms)  # the one wait in a step
             if finite:

@@ -35,10 +35,10 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Few, FewOrZero, Fields, Job, Many, Natural, NonNegative
-from common import Normalization, Positive, Source, Transform, Vectors, WrapAround
-from common import average_in_rank_order, extend, from_patches, generators, noise_like, require, say
-from common import to_patches
+from common import NO_CONTEXT, Array, Context, Count, Decay, Few, FewOrZero, Fields, Job, Many
+from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
+from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, extend
+from common import from_patches, generators, noise_like, require, say, to_patches
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, noise_seed  # noqa: F401
@@ -51,8 +51,11 @@ class Settings:
     # Data
     train_data: Source | None = None  # the fields to generate: a path, glob, object or list
     valid_data: Source | None = None  # held-out fields, for valid_loss and best.pt
-    train_input: Source | None = None  # the fields to condition on; null learns a sequence prior
+    train_input: Source | None = None  # fields to condition on, maybe coarser; null: a prior
     valid_input: Source | None = None  # the fields that valid_data is conditioned on
+    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
+    valid_parameters: Source | None = None  # those of valid_data
+    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
@@ -63,6 +66,7 @@ class Settings:
     input_transform: Transform | tuple[Transform, ...] = "none"  # the same, for the input
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
     input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
+    holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: FewOrZero = 0  # a sequence prior learns windows of 2 * markov_order + 1 steps
 
@@ -76,13 +80,14 @@ class Settings:
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
     sigma_median: Positive = 0.3  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
+    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
     steps: Count = 4000  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = 16  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples or windows a rank holds; null is batch_size
-    optimizer: Literal["AdamW", "Muon"] = "AdamW"  # or Muon, which leaves the outer layers to AdamW
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = 2e-3  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
     warmup: Natural = 100  # steps over which the learning rate rises
@@ -109,11 +114,13 @@ class Settings:
     # Prediction
     checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
     input: Source | None = None  # fields to condition on, or a prior's observations
+    parameters: Parameters | None = None  # a row for each sample of the output, or one list for all
     output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
     common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
     sample_steps: Many = 32  # noise levels that the sampler visits
+    sample_range: tuple[Positive, Positive] | None = None  # geometric levels, as [15,0.005]
     stochasticity: NonNegative = 0.0  # fresh noise in sampling: 0 is the ODE, 1 the reverse SDE
     length: Count = 16  # steps to draw from a prior that has no input
     factor: Few = 1  # an observation is the mean of this many cells along each axis
@@ -144,7 +151,7 @@ SCRIPT = Settings.script
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon", "standardize"),
     *("markov_order", "widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
-    *("vectors", "input_vectors"),
+    *("vectors", "input_vectors", "holes"),
 )
 
 
@@ -164,7 +171,7 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
 
 
 class Level(nn.Module):
-    """Residual blocks, modulated by the noise level. Each starts as the identity."""
+    """Residual blocks, modulated by the noise level and parameters. Each starts as the identity."""
 
     def __init__(self, cfg: Settings, width: int, embedding: int) -> None:
         super().__init__()
@@ -193,7 +200,9 @@ class Level(nn.Module):
 class UNet(nn.Module):
     """(B, *grid, inputs) to (B, *grid, outputs), where `stride` divides each side of the grid."""
 
-    def __init__(self, cfg: Settings, inputs: int, outputs: int, embedding: int = 64) -> None:
+    def __init__(
+        self, cfg: Settings, inputs: int, outputs: int, embedding: int = 64, parameters: int = 0
+    ) -> None:
         super().__init__()
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
@@ -207,12 +216,18 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        silent = [*self.head.parameters()]
+        if parameters:  # they start with no effect, so they can be added to a trained model
+            layers = nn.Linear(parameters, embedding), nn.SiLU(), nn.Linear(embedding, embedding)
+            self.embed_parameters = nn.Sequential(*layers)
+            silent += layers[-1].parameters()
+        for weight in silent:
+            nn.init.zeros_(weight)
 
-    def forward(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Any = None) -> Tensor:
         angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
         noise = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
+        noise = noise if parameters is None else noise + self.embed_parameters(parameters)
         x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
         skips = []
         for depth, down in enumerate(self.down):
@@ -223,12 +238,12 @@ class UNet(nn.Module):
             x = self.decoder[depth](up(x) + skips[depth], noise, wraps)
         return self.head(x.movedim(1, -1))
 
-    def tiled(self, x: Tensor, sigma: Tensor, wraps: tuple[bool, ...], tile: int) -> Tensor:
+    def tiled(self, x: Tensor, sigma: Tensor, wraps: Wraps, tile: int, *parameters: Any) -> Tensor:
         """The same result as `forward`, holding the activations of one tile and its halo."""
         tile = math.ceil(tile / self.stride) * self.stride
         long = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
         if not long:
-            return recompute(self, x, sigma, wraps, use_reentrant=False)
+            return recompute(self, x, sigma, wraps, *parameters, use_reentrant=False)
         axis = long[0]
         side = x.shape[axis]
         cut = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
@@ -237,7 +252,8 @@ class UNet(nn.Module):
             own = range(start, min(start + tile, side))
             cells, inside = common.with_halo(own, side, wraps[axis - 1], self.halo)
             slab = x.index_select(axis, torch.as_tensor(cells, device=x.device))
-            pieces.append(self.tiled(slab, sigma, cut, tile).narrow(axis, inside.start, len(own)))
+            slab = self.tiled(slab, sigma, cut, tile, *parameters)
+            pieces.append(slab.narrow(axis, inside.start, len(own)))
         return torch.cat(pieces, axis)
 
     def check_tiles(self, cfg: Settings) -> None:
@@ -264,14 +280,14 @@ class Denoiser(nn.Module):
         self.norms = norms
         self.patch = cfg.patch
         cells = cfg.patch**cfg.ndim
-        variables, *grid = norms["data"].never_seen.shape
-        size = cfg.window * variables * cells
-        conditions = len(norms["input"].mean) if "input" in norms else 0
-        self.unet = UNet(cfg, size + (conditions + cfg.static_channels) * cells, size)
+        size = cfg.window * count_channels(norms, "data") * cells
+        conditions = count_channels(norms, "input") * (2 if cfg.holes else 1)
+        maps = cfg.static_channels + count_channels(norms, "static")
+        parameters = cfg.window * count_channels(norms, "parameters")
+        self.unet = UNet(cfg, size + (conditions + maps) * cells, size, parameters=parameters)
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.unet.to(memory_format=layout)  # type: ignore[call-overload]
-        maps = torch.zeros(cfg.static_channels, *grid)
-        self.static = nn.Parameter(maps) if cfg.static_channels else None
+        self.static = common.learned_maps(cfg, norms)
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
         self.components = nn.Parameter(torch.eye(size), requires_grad=False)
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
@@ -293,17 +309,19 @@ class Denoiser(nn.Module):
         self,
         x: Tensor,  # (B, window * C, *grid)
         sigma: Tensor,  # (B,)
-        condition: Tensor | None,  # (B, input channels, *grid)
+        condition: Tensor | None,  # (B, input channels, *grid), NaN where missing
         wraps: tuple[bool, ...],
         tile: int | None = None,
+        context: Context = NO_CONTEXT,
     ) -> Tensor:
         s = sigma.view(-1, *[1] * (x.ndim - 1))
         c_in = (s**2 + self.sigma_data**2).rsqrt()
         c_skip = (self.sigma_data * c_in) ** 2
         c_out = s * self.sigma_data * c_in
 
-        static = None if self.static is None else self.static.expand(len(x), *self.static.shape)
-        h = torch.cat([each for each in (x, condition, static) if each is not None], dim=1)
+        given = [] if condition is None else [condition.nan_to_num()]
+        given += [condition.isnan()] if self.cfg.holes and condition is not None else []
+        h = torch.cat([x, *given, *context.maps(self.static, len(x))], dim=1)
         h, inside = extend(h, self.patch * self.unet.stride, wraps)
         h = to_patches(h, self.patch)
         size = len(self.components)
@@ -311,9 +329,9 @@ class Denoiser(nn.Module):
             z = h[..., :size] @ self.components
         h = torch.cat([c_in * z, h[..., size:]], dim=-1)
         if tile:
-            h = self.unet.tiled(h, sigma, wraps, math.ceil(tile / self.patch))
+            h = self.unet.tiled(h, sigma, wraps, math.ceil(tile / self.patch), context.parameters)
         else:
-            h = self.unet(h, sigma, wraps)
+            h = self.unet(h, sigma, wraps, context.parameters)
         with torch.autocast(x.device.type, enabled=False):
             x0 = (c_skip * z + c_out * h) @ self.components.T
         return from_patches(x0, self.patch)[inside]
@@ -328,6 +346,7 @@ class Batch(NamedTuple):
     sigma: Tensor  # (B,)
     seeds: list[int]  # of each sample's noise, which is drawn on the device
     wraps: tuple[bool, ...]
+    context: Context = NO_CONTEXT  # parameters and maps
 
 
 def noise_level(cfg: Settings, quantile: float) -> float:
@@ -340,8 +359,21 @@ def noise_level(cfg: Settings, quantile: float) -> float:
     return math.exp(normal.inv_cdf((1 - quantile) * normal.cdf(low) + quantile * normal.cdf(high)))
 
 
+def random_holes(cfg: Settings, grid: Sequence[int], seed: int) -> Array:
+    """A Gaussian field under a threshold: specks or wide gaps, in up to `holes` of the cells."""
+    rng = np.random.default_rng(seed)
+    k = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0)
+    width = np.exp(rng.uniform(0, np.log(2 * max(grid))))  # in cells
+    field = np.fft.ifftn(np.fft.fftn(rng.standard_normal(grid)) * np.exp(-((k * width) ** 2))).real
+    return np.asarray(field < np.quantile(field, rng.uniform(0, cfg.holes)))
+
+
 def denoising_loss(
-    model: Callable[..., Tensor], batch: Batch, device: torch.device, input_noise: float = 0.0
+    model: Callable[..., Tensor],
+    batch: Batch,
+    device: torch.device,
+    input_noise: float = 0.0,
+    holes: float = 0.0,
 ) -> Tensor:
     """λ(σ) |D(x₀ + σ ε; σ) - x₀|² (EDM, equation 8), averaged over each sample's known cells."""
     x0 = batch.x.to(device, non_blocking=True)
@@ -355,8 +387,9 @@ def denoising_loss(
         condition = condition.to(device, non_blocking=True)
         if input_noise:
             condition = condition + input_noise * noise_like(condition, streams)
-        condition = condition.nan_to_num()
-    error = (model(x, sigma, condition, batch.wraps) - x0).square() * known
+        condition = condition if holes else condition.nan_to_num()
+    denoised = model(x, sigma, condition, batch.wraps, **batch.context.as_keyword(device))
+    error = (denoised - x0).square() * known
     return (1 + sigma**-2) * error.flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)
 
 
@@ -372,7 +405,7 @@ class Examples(common.Loader):
         short = f"{fields['data'].name} has no file with {cfg.window} consecutive steps"
         require(len(self), f"{short}; lower markov_order, or stack the steps in one file")
 
-    def cut(self, name: str, row: int, cells: Sequence[Array]) -> Array:
+    def cut(self, name: str, row: int, cells: Sequence[Array]) -> Any:
         x = super().cut(name, row, cells)
         if name == "input" or not self.cfg.standardize:
             return x
@@ -381,33 +414,32 @@ class Examples(common.Loader):
             grid = tuple(range(1, whole.ndim))
             std = whole.std(grid, keepdims=True).filled(1).clip(1e-6)
             self.amplitudes[row] = (whole.mean(grid, keepdims=True).filled(0), std)
-        mean, std = self.amplitudes[row]
+        mean, std = (common.library_of(x).asarray(a, device=x.device) for a in self.amplitudes[row])
         return (x - mean) / std
 
     def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        arrays, quantiles, seeds = self.draw(step, positions)
+        arrays, context, quantiles, seeds = self.draw(step, positions)
         sigmas = [noise_level(self.cfg, quantile) for quantile in quantiles]
+        for given, seed in zip(arrays[-1], seeds, strict=True) if self.cfg.holes else ():
+            given[:, random_holes(self.cfg, given.shape[1:], seed)] = math.nan
         sigma, x, *condition = common.to_tensors([sigmas, *arrays], pin)
-        return Batch(x, condition[0] if condition else None, sigma, seeds, self.wraps)
+        return Batch(x, condition[0] if condition else None, sigma, seeds, self.wraps, context)
 
     read = common.Loader.sample
 
 
-def load_data(cfg: Settings, saved: dict[str, Any]) -> tuple[Examples, Examples | None]:
+def load_data(cfg: Settings, saved: Any, parent: Any = None) -> tuple[Examples, Examples | None]:
     if cfg.train_input is None:
-        for key in ("valid_input", "input_noise", "standardize"):
+        for key in ("valid_input", "input_noise", "holes", "standardize"):
             require(not getattr(cfg, key), f"{key} needs train_input; set that or drop {key}")
     else:
         require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
         paired = (cfg.valid_data is None) == (cfg.valid_input is None)
         require(paired, "with train_input, give both valid_data and valid_input, or neither")
-    train = common.open_fields(cfg, "train", like={})
-    valid = common.open_fields(cfg, "valid", like=train)
-    grids = {each.grid for each in (*train.values(), *valid.values())}
-    fixed = len(grids) == 1 and not (cfg.crop or cfg.augment)
-    require(fixed or not cfg.static_channels, "static_channels needs one grid, no crop, no augment")
-    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved)
+    train = common.open_fields(cfg, "train", like={}, factor=None)
+    valid = common.open_fields(cfg, "valid", like=train, factor=None)
+    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, parent=parent)
     return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
 
@@ -434,11 +466,8 @@ class Muon(torch.optim.AdamW):
         group = self.param_groups[0]
         alike = collections.defaultdict(list)  # kernels of one shape go in one batch
         for name, weight in zip(group["param_names"], group["params"], strict=True):
-            if (
-                weight.grad is not None
-                and weight.ndim > 1
-                and not re.search("stem|head|embed|modulation|static", name)
-            ):
+            outer = weight.ndim < 2 or re.search("stem|head|embed|modulation|static", name)
+            if weight.grad is not None and not outer:
                 alike[weight.shape].append(weight)
         for weights in alike.values():
             directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
@@ -464,9 +493,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -480,7 +508,8 @@ def validate(cfg: Settings, job: Job, model: Denoiser, examples: Examples) -> fl
     total = torch.zeros((), dtype=torch.float64, device=job.device)
     for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
         with job.autocast():
-            total += denoising_loss(model, examples.batch(None, piece), job.device).sum()
+            batch = examples.batch(None, piece)
+            total += denoising_loss(model, batch, job.device, holes=cfg.holes).sum()
     dist.all_reduce(total)
     return total.item() / len(examples)
 
@@ -489,13 +518,15 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
     run = common.Run(cfg, job, given)
     cfg = run.cfg
-    examples, held_out = load_data(cfg, run.saved)
+    examples, held_out = load_data(cfg, run.saved, run.parent)
     common.require_room_for(Denoiser, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, examples.norms).to(job.device)
     if cfg.tile:
         model.unet.check_tiles(cfg)
-    if not run.saved:
+    if run.parent:
+        common.inherit_weights(model, run.parent["ema"])
+    elif not run.saved:
         model.fit_components(examples)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if job.device.type == "cpu" and job.ranks > 2:
@@ -508,7 +539,8 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
     ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    trial = functools.partial(denoising_loss, model, device=job.device, input_noise=cfg.input_noise)
+    damage = {"input_noise": cfg.input_noise, "holes": cfg.holes}  # to the input
+    trial = functools.partial(denoising_loss, model, device=job.device, **damage)
 
     with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
@@ -518,7 +550,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
                 sharing = batch is batches[-1] and job.ranks > 1
                 with contextlib.nullcontext() if sharing else ddp.no_sync():
                     with job.autocast():
-                        losses = denoising_loss(forward, batch, job.device, cfg.input_noise)
+                        losses = denoising_loss(forward, batch, job.device, **damage)
                     part = losses.sum() / cfg.batch_size
                     scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
                 loss += part.detach()
@@ -553,6 +585,10 @@ def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) 
     """
     roots = np.linspace(cfg.sigma_max ** (1 / 7), cfg.sigma_min ** (1 / 7), cfg.sample_steps)
     sigmas = (roots**7).tolist()
+    if cfg.sample_range:  # far above the data's scales, one long step does as well as many
+        sigmas[1:] = np.geomspace(*cfg.sample_range, cfg.sample_steps - 1).tolist()
+        falling = cfg.sigma_max > cfg.sample_range[0] > cfg.sample_range[1] >= cfg.sigma_min
+        require(falling, "sample_range must fall, from below sigma_max to sigma_min or above")
     streams = generators(seeds, like.device)
     eta = cfg.stochasticity
     x = sigmas[0] * noise_like(like, streams)
@@ -571,11 +607,14 @@ def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) 
     return x0
 
 
-def compose(denoise: Denoise, x: Tensor, sigma: float, order: int, most: int) -> Linearized:
+def compose(
+    denoise: Any, x: Tensor, sigma: float, order: int, most: int, contexts: Any = None
+) -> Linearized:
     """Denoise a trajectory (T, C, *grid) by windows (Rozet & Louppe, arXiv 2306.10574).
 
     Each step comes from the window centred on it, or from the nearest one at the two ends. The
     graph of only `most` windows is kept, and the others are computed again when they are needed.
+    `contexts`, if given, has a third argument of `denoise` for a range of windows.
     """
     count = len(x) - 2 * order
     times = torch.arange(len(x))
@@ -585,7 +624,8 @@ def compose(denoise: Denoise, x: Tensor, sigma: float, order: int, most: int) ->
         last = min(first + most, count)
         stretch = x[first : last + 2 * order].detach().requires_grad_()
         windows = stretch.unfold(0, 2 * order + 1, 1).movedim(-1, 1)
-        denoised = denoise(windows.flatten(1, 2), sigma).view(windows.shape)
+        context = [contexts(range(first, last))] if contexts else []
+        denoised = denoise(windows.flatten(1, 2), sigma, *context).view(windows.shape)
         own = times[(first <= owner) & (owner < last)]
         return own, stretch, denoised[owner[own] - first, own - owner[own]]
 
@@ -627,6 +667,7 @@ class Observations:
         self.std = tensor(norm.std.clip(1e-6))
         self.cells = self.block_sums(present[None].float())
         self.seen = ~self.y.isnan() & (self.cells > 0)
+        self.last = (0.0, torch.zeros_like(self.y))  # the level of the last solve, and its solution
 
     def block_sums(self, x: Tensor) -> Tensor:
         pool = F.avg_pool2d if self.ndim == 2 else F.avg_pool3d
@@ -653,43 +694,51 @@ class Observations:
 
         With p(x₀ | x) taken as N(D, Σ), where Σ = σ² ∂D/∂x by Tweedie's formula, this is
         D + Σ Aᵀ (R + A Σ Aᵀ)⁻¹ (y - A(D)). A network's Σ is not quite symmetric, so the solve is
-        by generalized conjugate residuals rather than conjugate gradients.
+        by generalized conjugate residuals rather than conjugate gradients. It starts along the last
+        level's solution, which has changed little.
         """
         x0, vjp = prior
         residual, slope = self.linearize(x0)
         total = functools.partial(torch.sum, dim=self.axes, keepdim=True)
-        basis: list[tuple[Tensor, Tensor]] = []
-        for _ in range(iterations):
-            largest = residual.abs().amax(self.axes, keepdim=True)
-            direction = residual / largest.clamp(min=1e-30)  # in range for fp16
+        basis: list[tuple[Tensor, Tensor, Tensor]] = []
+        solution = torch.zeros_like(residual)
+        warm = iterations > 1 and sigma < self.last[0]
+        for index in range(iterations):
+            direction = self.last[1] if warm and index == 0 else residual
+            largest = direction.abs().amax(self.axes, keepdim=True)
+            direction = direction / largest.clamp(min=1e-30)  # in range for fp16
             lifted = torch.zeros_like(x0)
             lifted[self.times] = slope * self.spread(direction)
             shift = sigma**2 * vjp(lifted)
             image = self.error**2 * direction + self.block_sums(slope * shift[self.times])
             image = image.where(self.seen, 0)
             size = total(image**2).sqrt()
-            for old_shift, old_image in basis:
+            for old_direction, old_shift, old_image in basis:
                 overlap = total(image * old_image)
+                direction = direction - overlap * old_direction
                 shift = shift - overlap * old_shift
                 image = image - overlap * old_image
             new = total(image**2).sqrt()
             new = new.where(new > 1e-3 * size, math.inf)  # or rounding would swamp what is left
-            if new.isinf().all():
+            if index and new.isinf().all():
                 break
-            shift = shift / new
-            image = image / new
-            basis.append((shift, image))
-            stride = total(residual * image)
+            basis.append((direction / new, shift / new, image / new))
+            stride = total(residual * image / new) / new
+            solution = solution + stride * direction
             x0 = x0 + stride * shift
             residual = residual - stride * image
+        self.last = (sigma, solution)
         return x0
 
 
-def trajectory_denoiser(cfg: Settings, denoise: Denoise, given: Observations | None) -> Denoise:
+def trajectory_denoiser(
+    cfg: Settings, denoise: Any, given: Observations | None, contexts: Any = None
+) -> Denoise:
     """From a denoiser of windows, one of a trajectory (1, T, C, *grid) given observations."""
+    most = cfg.micro_batch or cfg.batch_size
 
     def posterior(x: Tensor, sigma: float) -> Tensor:
-        prior = compose(denoise, x[0], sigma, cfg.markov_order, cfg.micro_batch or cfg.batch_size)
+        prior = compose(denoise, x[0], sigma, cfg.markov_order, most, contexts)
         return (given.guide(prior, sigma, cfg.solver_steps) if given else prior[0])[None]
 
     return posterior
@@ -709,7 +758,8 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
 
     fields = None
     count = cfg.length
-    grid = norm.never_seen.shape[1:]
+    grid = norm.grid
+    factor = grid[0] // model.norms["input"].grid[0] if conditional else cfg.factor
     if conditional:
         plain = cfg.factor == cfg.time_factor == 1 and not np.any(cfg.obs_noise)
         require(plain, "factor, time_factor and obs_noise are for a sequence prior; drop them")
@@ -718,21 +768,25 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
         linked = cfg.markov_order or cfg.time_factor == 1
         require(linked, "time_factor needs a model trained with markov_order of 1 or more")
         count = (len(fields) - 1) * cfg.time_factor + 1
-        grid = tuple(side * cfg.factor for side in fields.grid)
-    tied = f"static_channels ties this model to the grid {norm.never_seen.shape[1:]}, not {grid}"
-    require(grid == norm.never_seen.shape[1:] or not cfg.static_channels, tied)
+        grid = tuple(side * factor for side in fields.grid)
+        gaps = cfg.markov_order and fields.description.get("gaps")
+        require(not gaps, f"input has gaps in time before the rows {gaps}; predict each part alone")
     held = min(count, cfg.micro_batch or cfg.batch_size) if conditional else count
     size = 40 * held * len(norm.mean) * math.prod(grid)  # the sampler's copies, in float32
     common.require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
-    present = torch.from_numpy(~norm.absent(grid)).to(call.job.device)
+    conditions = call.open_conditions(model, count, grid)
+    present = torch.from_numpy(~norm.absent(grid, call.elsewhere)).to(call.job.device)
     observations = None
     if fields and not conditional:
         y = np.stack([fields.read(row) for row in range(len(fields))])
         observations = Observations(cfg, y, norm, present)
 
-    def denoise(x: Tensor, sigma: float, known: Tensor, condition: Tensor | None = None) -> Tensor:
+    def contexts(rows: Sequence[int]) -> Context:
+        return conditions.at(rows, window=cfg.window).to(call.job.device)
+
+    def denoise(x: Tensor, sigma: float, context: Context, known: Tensor, y: Any = None) -> Tensor:
         with call.job.autocast():
-            x0 = model(x, x.new_full((len(x),), sigma), condition, cfg.wraps, cfg.tile)
+            x0 = model(x, x.new_full((len(x),), sigma), y, cfg.wraps, cfg.tile, context)
         return x0 * known  # missing cells were 0 in training, and had no loss
 
     def draw(denoiser: Denoise, like: Tensor, piece: range) -> Tensor:
@@ -749,16 +803,21 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
     most = cfg.micro_batch or cfg.batch_size
     for piece in call.pieces(members * count, most) if conditional else call.pieces(members, 1):
         if fields and conditional:
-            rows = np.stack([fields.read(index % count) for index in piece])
-            condition = torch.from_numpy(model.norms["input"].encode(rows)).to(present.device)
-            known = present & ~condition.isnan().all(dim=1, keepdim=True)
-            given = functools.partial(denoise, known=known, condition=condition.nan_to_num())
-            x = draw(given, known, piece)
+            rows = [index % count for index in piece]
+            cells = list(map(np.arange, grid))
+            read = functools.partial(common.read_finer, cfg, fields, model.norms["input"])
+            given = torch.from_numpy(np.stack([read(row, cells, factor) for row in rows]))
+            given = given.to(present.device)
+            known = present & (~given.isnan().all(dim=1, keepdim=True) | bool(cfg.holes))
+            posterior = functools.partial(denoise, context=contexts(rows), known=known, y=given)
+            x = draw(posterior, known, piece)
         else:
             known = present
             like = present.expand(1, max(count, cfg.window), *present.shape)
             prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
-            x = draw(trajectory_denoiser(cfg, prior, observations), like, piece)[0, :count]
+            x = draw(trajectory_denoiser(cfg, prior, observations, contexts), like, piece)[
+                0, :count
+            ]
             piece = range(piece.start * count, (piece.start + 1) * count)
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
         for index, field in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):

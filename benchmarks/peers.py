@@ -13,6 +13,7 @@ from unittest import mock
 
 import grids
 import numpy as np
+import scoring
 import torch
 from torch import Tensor, nn
 
@@ -21,9 +22,11 @@ import train_score
 from benchmarks.speed import ENDLESS, drive, experiment, joined, now
 from common import Array, InputError, Normalization
 
-SECONDS = 15  # our training time
-PATIENCE = 4  # how many times as long a peer may take
+SECONDS = 60  # our training time
+PATIENCE = 6  # how many times as long a peer may take
 RATES = (1e-3, 3e-3, 1e-2)
+FEW_LEVELS = (15, 0.005)
+TRIAL = 10  # seconds of the short runs that choose a rate
 
 
 def peer(name: str) -> Any:
@@ -57,6 +60,10 @@ class PeerDenoiser(nn.Module):
     def __init__(self, make: Callable[[], nn.Module], *_: Any) -> None:
         super().__init__()
         self.net = make()
+        for name, module in list(self.net.named_children()):  # so that Muon knows the outer layers
+            if name in ("conv_in", "conv_out", "out"):
+                self.add_module(f"stem_or_head_{name}", module)
+        self._modules["net"] = self._modules.pop("net")  # a weight goes by the first of its names
 
     def fit_components(self, _: Any) -> None:
         """EDM's σ_data is one number, and the data is normalized."""
@@ -69,18 +76,24 @@ class PeerDenoiser(nn.Module):
         return c_in**2 * x + s * c_in * getattr(h, "sample", h)
 
 
-def learning_curve(folder: Path, name: str, lr: float, seconds: float) -> Array:
-    """(points, 2): training time, less that of validation, and the EMA's validation loss."""
-    changes = {
-        "lr": lr,
-        "warmup": 10,
-        "valid_every": 10**9,
-        "run_dir": tempfile.mkdtemp(dir=folder),
-    }
-    script, cfg = experiment(name, **ENDLESS | changes | {"micro_batch": None})
-    for key in ("valid_data", "valid_input"):
-        if getattr(cfg, key):
-            setattr(cfg, key, {"path": getattr(cfg, key), "rows": [0, 8 if cfg.ndim == 3 else 96]})
+def learning_curve(
+    folder: Path,
+    name: str,
+    lr: float,
+    seconds: float,
+    optimizer: str = "AdamW",
+    split: str = "valid",
+) -> Array:
+    """(points, 2): training time, less that of validation, and the EMA's loss on a `split`.
+
+    The rate falls linearly, to 0 at `seconds`.
+    """
+    changes = {"lr": lr, "optimizer": optimizer, "valid_every": 10**9, "micro_batch": None}
+    script, cfg = experiment(name, **ENDLESS | changes, run_dir=tempfile.mkdtemp(dir=folder))
+    rows = 8 if cfg.ndim == 3 else 96
+    for role in ("data", "input"):
+        if path := getattr(cfg, f"{split}_{role}"):
+            setattr(cfg, f"valid_{role}", {"path": path, "rows": [0, rows]})
     curve = [(0.0, math.inf)]
     validate = script.validate
     paused = [0.0]
@@ -92,16 +105,27 @@ def learning_curve(folder: Path, name: str, lr: float, seconds: float) -> Array:
         paused[0] += now() - start
         return loss
 
+    def learning_rate(_: Any, step: int) -> float:
+        return lr * min(1, (step + 1) / 11) * max(1 - (now() - paused[0]) / seconds, 0)
+
     def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
         paused[0] = now()
+        every = seconds if seconds <= TRIAL else seconds / 24
         while curve[-1][0] < seconds:
-            due = now() - paused[0] > min(1.2 * curve[-1][0] + 0.3, seconds)
+            due = now() - paused[0] > min(curve[-1][0] + every, seconds)
             cfg.valid_every = 1 if due else 10**9
             yield next(batches)
 
-    with mock.patch.object(script, "validate", timed):
+    with mock.patch.multiple(script, validate=timed, learning_rate=learning_rate):
         drive(script, cfg, director)
     return np.array(curve[1:])
+
+
+def tuned_curve(folder: Path, name: str, optimizer: str, seconds: float) -> tuple[Array, Array]:
+    """Each rate's error on training data after a short run, and a long run's curve at the best."""
+    short = [learning_curve(folder, name, lr, TRIAL, optimizer, "train")[-1, 1] for lr in RATES]
+    best = RATES[np.nanargmin(short)]
+    return np.array(short), learning_curve(folder, name, best, seconds, optimizer)
 
 
 def count_weights(network: nn.Module) -> int:
@@ -112,8 +136,16 @@ def time_to(curves: list[Array], error: float) -> float | None:
     return min((t for curve in curves for t, loss in curve if loss <= error), default=None)
 
 
+def beside(ours: Array, theirs: Array) -> dict[str, Any]:
+    error, peers_error = (curve[:, 1].min() for curve in (ours, theirs))
+    times = [[time_to([each], e) for each in (ours, theirs)] for e in (error, peers_error)]
+    ratios = [b / a if a and b else None for a, b in times]
+    figures = {"error": error, "seconds": times[0], "ratio": ratios[0], "peers_error": peers_error}
+    return figures | {"seconds_to_peers_error": times[1], "ratio_at_peers_error": ratios[1]}
+
+
 def quality(folder: Path) -> dict[str, Any]:
-    """Both train in train_score.py's loop, at a constant rate, so only the denoisers differ.
+    """All train in train_score.py's loop, so only the denoisers and their optimizers differ.
 
     The error to reach is the script's after SECONDS. A peer that has not reached it in PATIENCE
     times as long has a null `ratio`; `ratio_at_peers_error` then compares at its own best.
@@ -125,25 +157,16 @@ def quality(folder: Path) -> dict[str, Any]:
         sizes = {width: count_weights(unet(width)) for width in range(6, 26, 2)}
         width = min(sizes, key=lambda width: abs(sizes[width] - weights))
         peer_denoiser = functools.partial(PeerDenoiser, functools.partial(unet, width))
-        ours: list[Array] = []
-        theirs: list[Array] = []
-        for lr in RATES:
-            ours.append(learning_curve(folder, name, lr, SECONDS))
-            with mock.patch.object(script, "Denoiser", peer_denoiser):
-                theirs.append(learning_curve(folder, name, lr, PATIENCE * SECONDS))
-        error, peers_error = (min(curve[:, 1].min() for curve in each) for each in (ours, theirs))
-        times = [[time_to(each, e) for each in (ours, theirs)] for e in (error, peers_error)]
-        ratios = [b / a if a and b else None for a, b in times]
-        figures[name] = {
+        our_rates, ours = tuned_curve(folder, name, "Muon", SECONDS)
+        with mock.patch.object(script, "Denoiser", peer_denoiser):
+            their_rates, theirs = tuned_curve(folder, name, "AdamW", PATIENCE * SECONDS)
+            muon_rates, with_muon = tuned_curve(folder, name, "Muon", PATIENCE * SECONDS / 2)
+        figures[name] = beside(ours, theirs) | {
             "weights": [weights, sizes[width]],
-            "error": error,
-            "seconds": times[0],
-            "ratio": ratios[0],
-            "peers_error": peers_error,
-            "seconds_to_peers_error": times[1],
-            "ratio_at_peers_error": ratios[1],
-            "errors_by_rate": [[curve[:, 1].min() for curve in each] for each in (ours, theirs)],
+            "errors_by_rate": [each.tolist() for each in (our_rates, their_rates, muon_rates)],
+            "peer_with_muon": beside(ours, with_muon),
         }
+        print(name, figures[name])
     return figures
 
 
@@ -238,3 +261,32 @@ def sampling(_: Path) -> dict[str, Any]:
             own = functools.partial(own_sampler, eta)
             figures[f"stochasticity={eta}"] = ladder(own, (6, 8, 10, 12, 16, 20, 32))
         return figures | {"Euler-Maruyama": ladder(euler_maruyama, (1000,))}
+
+
+def shortcuts(_: Path) -> dict[str, Any]:
+    """Few evaluations beside many, for the runs `score` and `score_mrms`, with the same noise."""
+
+    def drawn(name: str, x: Array, truth: Array, **keys: Any) -> dict[str, Any]:
+        model = train_score.load(experiment(name)[1].run_dir)
+        start = now()
+        members = train_score.generate(model, x, **keys)
+        figures = {"ms_per_field": 1000 * (now() - start) / (len(members) * len(x))}
+        fields = common.Fields("truth", truth, truth.ndim - 2)
+        scores = scoring.score_channel(members, fields, 0, truth.ndim == 5, 0.1, 4)
+        figures |= {key: scores[key] for key in ("crps", "spread_skill")}
+        return figures | {"spread": float(members.std(0).mean()), "transfer": scores["transfer"]}
+
+    cfg = experiment("score")[1]
+    given, boxes = (np.load(path)[:4] for path in (cfg.valid_input, cfg.valid_data))
+    ode = {"members": 2, "stochasticity": 0}
+    many = drawn("score", given, boxes, **ode, sample_steps=64)
+    few = drawn("score", given, boxes, **ode, sample_steps=12, sample_range=FEW_LEVELS)
+    figures: dict[str, Any] = {"conditional": {"spread_ratio": few["spread"] / many["spread"]}}
+    figures["conditional"]["amplitude_error"] = abs(few["transfer"] / many["transfer"] - 1).max()
+
+    rain = np.load(experiment("score_mrms")[1].valid_data)[:32].astype(np.float64)
+    slow = {"sample_steps": 32, "solver_steps": 4, "sample_range": None}
+    for title, keys in {"guided, 32 levels of 4": slow, "guided, as shipped": {}}.items():
+        figures[title] = drawn("score_mrms", grids.block_means(rain, 4), rain, members=4, **keys)
+        del figures[title]["transfer"]
+    return figures

@@ -13,21 +13,14 @@ import numpy as np
 
 import common
 
-# For each experiment, a run of under half its length. Muon takes about 3 times AdamW's rate.
-SHORT_RUNS = {
-    "gan": "steps=260 lr=0.02 warmup=20",
-    "fields": "steps=260 lr=0.03 warmup=20",
-    "score": "steps=340 lr=0.012 warmup=30",
-    "consistency": "steps=420 lr=0.012 warmup=30",
-    "fields_superres": "steps=680 lr=0.008",
-    "score_weather": "steps=1000 lr=0.012 warmup=50",
-}
+ROOT = Path(__file__).resolve().parents[1]
+EXPERIMENTS = ("gan", "fields", "score", "consistency", "fields_superres", "score_weather")
 
 
-def train_and_score(scripts: Path, name: str, run: Path, words: list[str]) -> dict[str, Any]:
+def train_and_score(scripts: Path, name: str, run: Path) -> dict[str, Any]:
     """The whole training command's time, and the scores of 4 members as run.sh would give them."""
     config = common.read_config(scripts / "config.json")[name]
-    tools = Path(__file__).resolve().parents[1] / "tools"
+    tools = ROOT / "tools"
 
     def python(*arguments: object) -> None:
         subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=sys.stderr)
@@ -35,7 +28,7 @@ def train_and_score(scripts: Path, name: str, run: Path, words: list[str]) -> di
     command = [scripts / config["script"], "--config", scripts / "config.json"]
     command += ["--experiment", name]
     start = time.monotonic()
-    python(*command, "train", f"run_dir={run}", *words)
+    python(*command, "train", f"run_dir={run}")
     seconds = time.monotonic() - start
     python(tools / "holdout.py", run)
     members = [] if name in ("fields", "gan") else ["members=4"]  # those two are scored by a mean
@@ -50,20 +43,24 @@ def train_and_score(scripts: Path, name: str, run: Path, words: list[str]) -> di
     return {"seconds": seconds, "error": np.mean(errors), "melr": melr}
 
 
-def sooner(folder: Path) -> dict[str, Any]:
-    """A `ratio` counts only where the short run has `reached` the released one's error."""
-    root = Path(__file__).resolve().parents[1]
-    archive = root / "tests/release_1.tar.xz"
+def unpack_release(folder: Path) -> Path:
+    archive = ROOT / "tests/release_1.tar.xz"
     common.require(archive.exists(), "this needs the checkout, which holds the first release")
     with tarfile.open(archive) as release:
         release.extractall(folder / "release", filter="data")
+    return folder / "release"
+
+
+def sooner(folder: Path) -> dict[str, Any]:
+    """A `ratio` counts only where today's experiment has `reached` the released one's error."""
+    release = unpack_release(folder)
     figures = {}
-    for name, words in SHORT_RUNS.items():
-        old = train_and_score(folder / "release", name, folder / "old", [])
-        new = train_and_score(root, name, folder / "new", ["optimizer=Muon", *words.split()])
+    for name in EXPERIMENTS:
+        old = train_and_score(release, name, folder / "old")
+        new = train_and_score(ROOT, name, folder / "new")
         figures[name] = {
             "release": old,
-            "muon": new,
+            "today": new,
             "ratio": old["seconds"] / new["seconds"],
             "reached": bool(new["error"] <= old["error"]),
         }

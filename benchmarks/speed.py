@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_ema import ExponentialMovingAverage
 
 import common
+from benchmarks.sooner import unpack_release
 
 # Each experiment's channels and grid, and for the published sizes the side and batch for a CPU.
 DEMOS = {"score": (1, 32), "consistency": (1, 64), "fields": (3, 32), "gan": (0, 32)}
@@ -215,9 +217,10 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
 
 
 def throughput(folder: Path) -> dict[str, Any]:
-    figures = {
-        name: race(*on_random_data(folder, name, *shape), ROUNDS) for name, shape in DEMOS.items()
-    }
+    """With AdamW in both loops, so that they do the same arithmetic."""
+    figures = {}
+    for name, shape in DEMOS.items():
+        figures[name] = race(*on_random_data(folder, name, *shape, optimizer="AdamW"), ROUNDS)
     return figures | (published(folder) if torch.cuda.is_available() else {})
 
 
@@ -231,7 +234,7 @@ def published(folder: Path) -> dict[str, Any]:
         else:
             side = small_side
         script, cfg = on_random_data(
-            folder, name, channels, side, batch_size=batch, micro_batch=None
+            folder, name, channels, side, batch_size=batch, micro_batch=None, optimizer="AdamW"
         )
         if name == "fields_nbody" and side == small_side:
             cfg.crop = 16  # it trains on crops, which carry a margin
@@ -265,6 +268,45 @@ def pipeline(folder: Path) -> dict[str, Any]:
         )
         figures[name] = {"share_waiting": statistics.median(shares), "side": large}
     return figures
+
+
+def loading(folder: Path) -> dict[str, Any]:
+    """Samples a second on one thread, at the published sizes: the first release's, and today's.
+
+    For a GPU, the host's part is timed with the meta device, which takes the work and does none.
+    """
+    figures = {}
+    release = unpack_release(folder)
+    cases = {
+        "fields_nbody": (3, 256, 2),
+        "score_cosmo_rea": (4, 128, 64),
+        "score_quijote": (1, 128, 4),
+    }
+    for name, shape in cases.items():
+        script, cfg = on_random_data(folder, name, *shape, device="cpu")
+        with mock.patch.dict(
+            sys.modules, common=load_module("released_common", release / "common.py")
+        ):
+            old = load_module("released", release / script.SCRIPT)
+        rates = {}
+        for title, module in {"release": old, "cpu": script, "host_for_a_gpu": script}.items():
+            examples = module.load_data(cfg, {}, *[{}] * name.startswith("fields"))[0]
+            examples.device = torch.device("meta") if title == "host_for_a_gpu" else None
+            for step in range(8):  # to warm the caches
+                examples.batch(step, [0])
+            seconds: list[float] = []
+            for step, _ in enumerate(turn(seconds, 3)):
+                examples.batch(step, [0])
+            rates[title] = 1 / seconds[0]
+        figures[name] = rates
+    return figures
+
+
+def load_module(name: str, path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def take_turns(

@@ -117,7 +117,7 @@ def test_a_prediction_goes_back_with_refined_coordinates(weather, rng, calendar)
 def test_bad_input_is_named_and_writes_nothing(weather, words, message):
     weather.to_netcdf("a.nc")
     weather[["u"]].to_netcdf("u.nc")
-    weather[["t"]].isel(time=[9]).to_netcdf("late.nc")
+    (weather[["t"]] + 1).isel(time=[9]).to_netcdf("late.nc")
     later = weather.time + np.timedelta64(10, "D")
     weather.assign_coords(lat=weather.lat + 1, time=later).to_netcdf("shifted.nc")
     Path("text.nc").write_text("1,2,3")

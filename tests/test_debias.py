@@ -1,6 +1,7 @@
 import debias
 import numpy as np
 import pytest
+import xarray as xr
 from launch import call
 
 LEVELS = [0.1, 0.5, 0.9, 0.99]
@@ -72,3 +73,57 @@ def test_missing_values_stay_missing_and_bias_no_quantile(rng, transform):
 def test_grids_that_do_not_nest_are_refused():
     model = np.ones((3, 1, 2, 2))
     assert "regrid" in correct(np.ones((3, 1, 4, 5)), model, model, "--transform", "log", status=2)
+
+
+def dated(name, x, start, calendar="noleap"):
+    """(T, 2, 2) as a converted file, and as xsdba takes it."""
+    coords = {"time": xr.date_range(start, periods=len(x), calendar=calendar, use_cftime=True)}
+    data = xr.DataArray(x, coords | {"y": [0, 1], "x": [0, 1]}, name="v", attrs={"units": "K"})
+    data.to_netcdf(f"{name}.nc")
+    call("convert", f"{name}.nc", "--variables", "v", "--output", f"{name}.npy")
+    return data
+
+
+def correct_dated(*flags):
+    files = ["--reference", "obs.npy", "--historical", "past.npy", "--input", "future.npy"]
+    call("debias", *files, "--output", "out.npy", *flags)
+    return np.load("out.npy")[:, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("transform", "group", "window"),
+    [("none", "month", 1), ("log", "month", 1), ("none", "31", 31)],
+)
+def test_seasons_are_corrected_as_xsdba_does(rng, transform, group, window):
+    import xsdba
+
+    season = np.cos(np.arange(3650) * 2 * np.pi / 365)[:, None, None]
+    obs = dated("obs", 30 + 8 * season + rng.standard_normal((3650, 2, 2)), "1990")
+    past = dated("past", 25 - 3 * season + 2 * rng.standard_normal(obs.shape), "1990")
+    future = dated("future", 28 - 3 * season + 2 * rng.standard_normal(obs.shape), "2090")
+    grouper = xsdba.Grouper("time.month" if window == 1 else "time.dayofyear", window=window)
+    kind = "*" if transform == "log" else "+"
+    trained = xsdba.QuantileDeltaMapping.train(obs, past, nquantiles=100, group=grouper, kind=kind)
+    theirs = trained.adjust(future, interp="nearest").transpose("time", ...).values
+    ours = correct_dated("--transform", transform, "--group", group)
+    # xsdba has only 100 quantiles, and with a window it ranks a value among its own day's ten.
+    assert np.median(abs(ours - theirs)) < (0.05 if window == 1 else 0.3)
+    assert abs(ours.mean() - theirs.mean()) < 0.02
+    assert (
+        np.sqrt(np.mean((correct_dated("--transform", transform, "--group", "none") - theirs) ** 2))
+        > 3
+    )
+
+
+def test_a_century_keeps_its_trend(rng):
+    dated("obs", 5 * rng.standard_normal((1800, 2, 2)), "1990", "360_day")
+    dated("past", rng.standard_normal((1800, 2, 2)), "1990", "360_day")
+    trend = np.linspace(0, 4, 18000)[:, None, None]
+    future = dated("future", trend + rng.standard_normal((18000, 2, 2)), "2000", "360_day").values
+
+    def warming(x):
+        return x[-5400:-1800].mean() - x[1800:5400].mean()
+
+    assert warming(correct_dated("--transform", "none")) == pytest.approx(warming(future), rel=0.05)
+    assert warming(correct_dated("--transform", "none", "--years", 50)) > 2 * warming(future)

@@ -97,3 +97,12 @@ def test_the_sensors_share_their_validation_scenes_alone():
             for name, bands in demo_data.SENSORS.items()
         ]
         assert np.corrcoef(red)[np.triu_indices(3, 1)] == pytest.approx([alike] * 3, abs=0.05)
+
+
+def test_a_faint_box_of_any_cosmology_moves_as_linear_theory_says(rng):
+    cosmology = demo_data.Cosmology(omega_m=1.0)  # where D = a, and the velocity is 100 √a ψ
+    wave = 1e-3 * torch.cos(2 * torch.pi * torch.arange(16) / 16).expand(16, 16, 16)
+    box = demo_data.snapshots(wave, cosmology, np.array([0.36, 0.81]))
+    for x, y, a in zip(box["zeldovich"], box["displacement"], (0.36, 0.81), strict=True):
+        gains = (y.view(2, -1) @ x.flatten() / x.square().sum()).tolist()
+        assert gains == pytest.approx([a, 100 * a**0.5], rel=0.03)

@@ -21,7 +21,7 @@ def score(pred, truth, *flags):
 def test_pointwise_scores_match_scoringrules_and_leave_out_nan(rng):
     pred, truth = rng.gamma(2, size=(5, 3, 2, 9, 11)), rng.gamma(2, size=(3, 2, 9, 11))
     truth[:, :, :2] = truth[1] = pred[2, 0, :, 5, 5] = np.nan
-    for channel, scores in enumerate(score(pred, truth)):
+    for channel, scores in enumerate(score(pred, truth, "--skip-missing")):
         known = ~np.isnan(pred[:, :, channel].sum(0) + truth[:, channel])
         x, y = pred[:, :, channel][:, known], truth[:, channel][known]
         crps = scoringrules.crps_ensemble(y, x.T, estimator="fair")

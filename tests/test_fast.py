@@ -44,7 +44,7 @@ def test_muon_resumes_exactly_on_any_micro_batch_and_keeps_to_itself(case):
     short = {"optimizer": "Muon", "steps": 4}
     case.train(**short, run_dir="unbroken")
     case.train(**short, max_minutes=1e-9)
-    assert "optimizer is AdamW, but was Muon" in case.train(status=2).err
+    assert "optimizer is AdamW, but was Muon" in case.train(optimizer="AdamW", status=2).err
     case.train(**short)
     assert_same_run("unbroken", "run")
     case.train(**short, micro_batch=2, run_dir="pieces")
@@ -67,6 +67,7 @@ def test_each_network_compiles_once_and_whole_and_has_the_eager_gradients(case, 
 
     # With no memory, AdamW's first moment is the gradient.
     settings = {"precision": "bf16", "steps": 6, "betas": [0, 0.9], "widths": [8, 8, 16]}
+    settings |= {"optimizer": "AdamW"}
     settings |= {"adv_start": 0} if case.module == "train_fields" else {}
     case.train(**settings, run_dir="eager")
     monkeypatch.setattr(common.Run, "finish_step", counted)

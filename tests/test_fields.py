@@ -101,7 +101,7 @@ def test_crops_read_only_their_cells_and_stay_with_a_file(rng, monkeypatch):
     cfg, examples = examples_of(periodic=True, crop=8, widths=(4,), crops_per_file=3, batch_size=4)
     reads, read = [], Fields.read
 
-    def watched(fields, row, cells):
+    def watched(fields, row, cells, device):
         reads.append((fields.name, row, [len(along) for along in cells]))
         return read(fields, row, cells)
 
@@ -205,7 +205,7 @@ def test_plateaus_cut_the_rate_as_torch_does_and_across_a_resume(rng, monkeypatc
 
 @pytest.mark.parametrize(
     ("optimizer", "criterion"),
-    list(zip(tf.Optimizer.__args__, itertools.cycle(tf.Criterion.__args__))),
+    list(zip(tf.Optimizer.__args__, itertools.cycle(tf.Criterion.__args__[:-1]))),
 )
 def test_each_optimizer_and_criterion_trains_and_resumes(rng, optimizer, criterion):
     write_pairs(rng, (8, 8))

@@ -88,6 +88,7 @@ def test_it_beats_regression_without_pairs_and_validation_tracks_the_true_error(
     call(
         "train_gan",
         **settings | every | {"steps": 120, "widths": [24], "batch_size": 4, "lr": 0.01},
+        optimizer="AdamW",
     )
     np.save("new.npy", x := view(rng, "a", 8, (12, 9)))
     truth = (x[:, 0] - 280) / 10 * x[:, 1] * 1e3

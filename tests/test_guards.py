@@ -41,9 +41,9 @@ def test_a_folder_with_anothers_file_is_refused(solo, name):
 def test_a_job_that_another_overtakes_while_it_reads_the_data_changes_nothing(solo, monkeypatch):
     normalize = common.normalize
 
-    def slow(*args):
+    def slow(*args, **keys):
         shutil.copytree(solo.run_dir, "run")  # the first job ends
-        return normalize(*args)
+        return normalize(*args, **keys)
 
     monkeypatch.setattr(common, "normalize", slow)
     assert "another job has just trained in run" in solo.train(status=2).err
@@ -216,7 +216,7 @@ def test_a_tilde_is_the_home_folder(solo, monkeypatch):
     call(solo.module, "predict", **solo.predicting | {"run_dir": "~/run"}, output="~/y.npy")
     call("evaluate", "--truth=~/y.npy", "--pred=~/y.npy", "--json=~/scores.json")
     assert os.listdir() == ["home"]
-    assert sorted(os.listdir("home")) == ["run", "scores.json", "y.npy"]
+    assert sorted(os.listdir("home")) == ["run", "scores.json", "y.about.json", "y.npy"]
 
 
 def test_a_run_that_the_first_release_put_in_a_folder_named_tilde_resumes():

@@ -117,7 +117,7 @@ def test_predict_does_not_depend_on_the_launch_even_with_fewer_members_than_rank
     first = {"path": case.predicting["input"], "rows": [0, 1]}
     call(case.module, "predict", **case.predicting | {"input": first}, members=1, output="lone.npy")
     np.testing.assert_allclose(np.load(two_ranks / "lone.npy"), np.load("lone.npy"), atol=1e-3)
-    assert sorted(os.listdir()) == ["lone.npy", "one.npy"]
+    assert sorted(os.listdir()) == ["lone.about.json", "lone.npy", "one.about.json", "one.npy"]
 
 
 def test_predict_uses_the_averaged_weights_alone(case):

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import itertools
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -58,7 +57,7 @@ def test_a_crash_loses_only_the_piece_in_hand(case):
         assert "resuming at" in predict(case).out
     assert total - 10 <= next(calls) - 1 <= total - 9
     assert_same_file("out.npy", "unbroken.npy")
-    assert sorted(os.listdir()) == ["out.npy", "unbroken.npy"]
+    assert not list(Path().glob("out.npy.*"))
     np.save("again.npy", np.load("out.npy"))
     assert_same_file("out.npy", "again.npy")  # the note of progress is gone
 

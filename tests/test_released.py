@@ -117,7 +117,8 @@ def test_format_1_still_predicts_and_resumes(case, old_run):
     np.testing.assert_allclose(y, expected, atol=1e-3)
     assert script.Settings(**checkpoint(old_run)["config"]).lr == 0.02
 
-    assert "earlier release" not in call(case.module).out
+    call(case.module)
+    assert checkpoint(old_run)["config"]["optimizer"] == "AdamW"
     assert [line["step"] for line in metrics(old_run)] == [4]
     assert metrics(old_run)[0]["loss"] == pytest.approx(np.load(f"{old_run}_loss.npy"), rel=1e-3)
     torch.save(checkpoint(old_run) | {"format": 2}, f"{old_run}/checkpoint.pt")

@@ -71,7 +71,9 @@ def test_a_resumed_run_takes_new_settings_for_its_optimizer_and_its_average(solo
     before = checkpoint(solo.run_dir)
     after = checkpoint("run")
     torch.testing.assert_close(after["ema"], after["model"])
-    for index, moments in after["optimizer"].items():
+    adamw = {index: each for index, each in after["optimizer"].items() if "exp_avg_sq" in each}
+    assert adamw
+    for index, moments in adamw.items():
         expected = (before["optimizer"][index]["exp_avg_sq"] + moments["exp_avg"] ** 2) / 2
         torch.testing.assert_close(moments["exp_avg_sq"], expected, rtol=1e-5, atol=0)
 

@@ -7,16 +7,18 @@ Speed, on random data of each experiment's shape:
     published    the same at the published widths; `throughput` includes it on a GPU
     gpu          the published sizes in bf16 and fp16, compiled and not, to a resume and predict
     pipeline     the share of a step spent waiting for crops from large files
+    loading      samples a second that one core can read, beside the first release
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
     memory       training's anonymous memory against the size of the data
 
 Beside the first release, on the demo data:
-    sooner       time to its held-out error, with Muon
+    sooner       time to its held-out error
 
 Beside other libraries, from the `bench` extra:
     quality      time to a validation error, beside diffusers and MONAI
     sampling     network evaluations for the right spectrum, beside Euler-Maruyama and Azula
+    darcy        fields_darcy, beside neuraloperator's FNO
 
 Skill:
     wiener       a trained posterior against the exact one
@@ -25,6 +27,15 @@ Skill:
     superres     the runs fields_superres and fields_superres_plain, side by side
     t2m          super-resolution of real temperature, beside bicubic interpolation
     bands        the runs gan, gan_goes* and gan_landsat, beside linear regression
+    shortcuts    the runs score and score_mrms, sampled with few evaluations and with many
+
+Conditioning:
+    iberia       the runs fields_iberia and score_iberia, beside analogues and regression
+    cosmologies  the runs fields_cosmologies*, beside the Zel'dovich approximation
+    holes        a posterior with holes in its input, against the exact one
+    finetune     init_from, beside training from scratch
+    hourly       the run score_t2m_hourly, beside the first release's score_t2m
+    geography    consistency_t2m, with its maps and without
 
 Run it beside config.json. The figures go to standard output, as JSON. Those of memory need Linux.
 """
@@ -43,12 +54,14 @@ from typing import Any
 import torch
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+from benchmarks.conditioning import cosmologies, darcy, finetune, geography, holes, hourly
 from benchmarks.gpu import gpu
+from benchmarks.iberia import iberia
 from benchmarks.memory import activations, memory
-from benchmarks.peers import quality, sampling
+from benchmarks.peers import quality, sampling, shortcuts
 from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
 from benchmarks.sooner import sooner
-from benchmarks.speed import pipeline, published, ranks, throughput
+from benchmarks.speed import loading, pipeline, published, ranks, throughput
 from common import exit_on_bad_input, expand
 
 
@@ -66,21 +79,12 @@ def hardware() -> dict[str, Any]:
 
 
 def main() -> None:
-    speed = (
-        throughput,
-        published,
-        gpu,
-        pipeline,
-        ranks,
-        activations,
-        memory,
-        sooner,
-        quality,
-        sampling,
-    )
-    benchmarks: dict[str, Any] = {
-        each.__name__: each for each in (*speed, wiener, rain, boxes, superres, t2m, bands)
-    }
+    speed = (throughput, published, gpu, pipeline, loading, ranks, activations, memory)
+    beside = (sooner, quality, sampling, shortcuts, darcy)
+    skill = (wiener, rain, boxes, superres, t2m, bands)
+    conditioned = (iberia, cosmologies, holes, finetune, hourly, geography)
+    every: Any = (*speed, *beside, *skill, *conditioned)
+    benchmarks = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -6,12 +6,16 @@
 In each cell, a value at quantile τ of the input becomes the reference's quantile τ, changed as the
 model changes that quantile from its historical run (Cannon et al. 2015, J. Climate 28, 6938).
 The change is a ratio for a `log` variable, such as rain, and a difference for any other.
-The reference is the fine training data, averaged here over the model's cells.
+The reference is the fine training data, averaged here over the model's cells. Files that
+tools/convert.py dated are corrected month by month, and a long run in moving windows of years.
 """
 
 import argparse
+import itertools
 import math
+import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +32,14 @@ from common import (
     exit_on_bad_input,
     expand,
     one_each,
+    open_array,
     parse_value,
     require,
+    require_alike,
 )
 
 MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
+MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 
 
 def quantiles(series: Array, levels: Array) -> Array:
@@ -65,13 +72,54 @@ def quantile_delta_mapping(
     if trace is None:
         return observed + projected - past
     ratio = np.maximum(projected, trace / 2) / np.maximum(past, trace / 2)
-    ratio = np.where(
-        past < 10 * trace, np.minimum(ratio, 2), ratio
-    )  # drizzle says little of change
+    drizzle = past < 10 * trace  # which says little of change
+    ratio = np.where(drizzle, np.minimum(ratio, 2), ratio)
     corrected = observed * ratio
     return np.where(
         (corrected < trace) | ((projected == 0) & (past >= trace)), 0 * corrected, corrected
     )
+
+
+def calendar_of(fields: Fields) -> tuple[Array, Array, Array]:
+    """Each sample's year, month, and day of a year of 365."""
+    dates = fields.description.get("times")
+    undated = f"{fields.name} has no dates; make it with tools/convert.py, or give --group none"
+    require(dates and all(dates), undated)
+    year, month, day = np.array([f"{date[:10]}-15".split("-")[:3] for date in dates or ()], int).T
+    if fields.description.get("calendar") == "360_day":
+        return year, month, ((30 * month + day - 30.5) * 365 / 360).astype(int)
+    return year, month, np.minimum(MONTH_STARTS[month - 1] + day - 1, 364)
+
+
+def seasons(group: str, series: list[Fields]) -> Iterator[tuple[list[Array], Array]]:
+    """For each part of the year: which samples of each series it pools, and which it corrects."""
+    if group == "none":
+        yield [np.ones(len(each), bool) for each in series], np.ones(len(series[-1]), bool)
+        return
+    _, months, days = zip(*map(calendar_of, series), strict=True)
+    keys = {"month": months, "season": [each % 12 // 3 for each in months]}.get(group, days)
+    reach = int(group) // 2 if group.isdecimal() else 0
+    for key in np.unique(keys[-1]):
+        pooled = [abs((each - key + 182) % 365 - 182) <= reach for each in keys]
+        own = keys[-1] == key
+        for fields, rows in zip(series, pooled, strict=True):
+            date = series[-1].description["times"][own.argmax()]
+            require(rows.any(), f"{fields.name} has no sample at the time of year of {date}")
+        yield pooled, own
+
+
+def periods(span: int | None, historical: Fields, projected: Fields) -> list[tuple[Array, Array]]:
+    """For each year of the input: the window of `span` years that ranks it, and its own samples.
+
+    Ranked in one piece, a run's trend would count as weather, and be stretched with it.
+    """
+    everything = np.ones(len(projected), bool)
+    if not span and not all(each.description.get("times") for each in (historical, projected)):
+        return [(everything, everything)]
+    years = calendar_of(projected)[0]
+    span = span or int(np.ptp(calendar_of(historical)[0])) + 1
+    firsts = (years - span // 2).clip(max=years.max() - span + 1).clip(years.min())
+    return [((first <= years) & (years < first + span), firsts == first) for first in set(firsts)]
 
 
 def debias(args: argparse.Namespace) -> None:
@@ -86,6 +134,16 @@ def debias(args: argparse.Namespace) -> None:
     )
     grids = {each.name: each.grid for each in (reference, historical, projected)}
     require(nested, f"the model's cells must be square blocks of the reference's; regrid: {grids}")
+    sources = [reference, historical, projected]
+    for a, b in itertools.combinations(sources, 2):
+        require_alike(a.description, b.description, "channels", "place", "step")
+    dated = all(each.description.get("times") for each in sources)
+    group = getattr(args, "group", None) or ("month" if dated else "none")
+    known = group in ("none", "month", "season") or (group.isdecimal() and 0 < int(group) < 366)
+    require(known, "--group must be none, month, season or a number of days up to 365")
+    parts = list(seasons(group, sources))
+    windows = periods(getattr(args, "years", None), historical, projected)
+    print(f"{len(parts)} parts of the year (--group {group}), and {len(windows)} windows of years")
     given = tuple(args.transform) if len(args.transform) > 1 else args.transform[0]
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
     summaries = [Normalization.fit(each) for each in (reference, historical, projected)]
@@ -98,6 +156,7 @@ def debias(args: argparse.Namespace) -> None:
     print(f"dry below: {[trace and float(f'{trace:.3g}') for trace in traces]}")
 
     output = Output(args.output, projected.shape, reference, historical, projected)
+    output.description = projected.description
     output.create()
     corrected = np.lib.format.open_memmap(output.partial, "r+")
     longest = max(map(len, (reference, historical, projected)))
@@ -108,13 +167,22 @@ def debias(args: argparse.Namespace) -> None:
         # Drawn row by row, so that the result does not depend on the height of the strips.
         rngs = [np.random.default_rng([args.seed, row]) for row in strip]
         noise = np.stack([rng.random((len(projected), columns)) for rng in rngs], axis=1)
-        for channel, trace in enumerate(traces):
-            observed, past, future = (each[:, channel] for each in series)
-            corrected[:, channel, strip] = quantile_delta_mapping(
-                observed, past, future, trace, noise
-            )
+        for (pooled, in_season), (window, in_years) in itertools.product(parts, windows):
+            ranked = pooled[2] & window
+            own = in_season & in_years
+            chosen = [x[rows] for x, rows in zip(series, [*pooled[:2], ranked], strict=True)]
+            for channel, trace in enumerate(traces if own.any() else ()):
+                observed, past, future = (each[:, channel] for each in chosen)
+                mapped = quantile_delta_mapping(observed, past, future, trace, noise[ranked])
+                corrected[own, channel, top : top + height] = mapped[own[ranked]]
     corrected.flush()
     output.finish()
+    coordinates = Path(projected.parts[0].paths[0]).with_suffix(".coords.nc")
+    whole = (
+        len(projected.files()) == 1 and open_array(projected.files()[0]).shape == projected.shape
+    )
+    if whole and projected.description and coordinates.exists():  # for convert.py --like
+        shutil.copy(coordinates, args.output.with_suffix(".coords.nc"))
 
 
 def read_strip(fields: Fields, strip: Array, rows: int) -> Array:
@@ -143,11 +211,14 @@ def main() -> None:
         "--transform", nargs="+", choices=["none", "log"], required=True, help="one, or one each"
     )
     parser.add_argument("--trace", type=float, help="dry below this; default: 1%% of the mean")
+    parser.add_argument("--group", help="month, season, a window's days or none; default: month")
+    parser.add_argument("--years", type=int, help="in a window; default: the historical run's")
     parser.add_argument("--seed", type=int, default=0, help="for the order of ties")
     args = parser.parse_args()
     with exit_on_bad_input():
         require(args.trace is None or 0 < args.trace < math.inf, "--trace must be above 0")
         require(args.seed >= 0, "--seed must be at least 0")
+        require(args.years is None or args.years >= 1, "--years must be at least 1")
         debias(args)
 
 

@@ -2,6 +2,7 @@
 
     python tools/demo_data.py                  # everything, into data/demo
     python tools/demo_data.py cosmo --boxes 512
+    python tools/demo_data.py cosmologies      # which is made only when it is named
 
 cosmo/{train,valid}_*.npy, from a particle-mesh N-body code, all at redshift 0:
     linear        (N, 1, 32, 32, 32)  linear overdensity δ
@@ -9,6 +10,11 @@ cosmo/{train,valid}_*.npy, from a particle-mesh N-body code, all at redshift 0:
     zeldovich     (N, 3, 32, 32, 32)  first-order displacement of each particle, in Mpc/h
     displacement  (N, 3, 32, 32, 32)  evolved displacement, in Mpc/h
     lowres        (N, 3, 16, 16, 16)  the same from a run of the same modes with 1/8 the particles
+
+cosmologies/{train,valid}_*.npy, with another cosmology in each box, seen at 3 random times:
+    zeldovich     (N, 3, 32, 32, 32)  first-order displacement at redshift 0, in Mpc/h
+    displacement  (N, 6, 32, 32, 32)  evolved displacement in Mpc/h, and peculiar velocity in km/s
+    parameters    (N, 6)              Ωm, Ωb, h, ns, σ8, and the scale factor from 0.3 to 1
 
 flow/{train_*,valid}.npy, one trajectory of a forced periodic 2D flow in each file:
     (T, 3, 32, 32)  the velocity along each axis, and a temperature that the flow stirs
@@ -26,6 +32,7 @@ import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +43,7 @@ from tqdm import tqdm
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from owned import save_arrays
 
-from common import exit_on_bad_input, expand
+from common import exit_on_bad_input, expand, open_table, require
 
 Array = NDArray[np.float64]
 
@@ -48,15 +55,28 @@ N_S = 0.9624
 SIGMA_8 = 0.834
 CELL = 1000 / 128  # Mpc/h
 SIDE = 32
+RANGES = np.array([[0.1, 0.03, 0.5, 0.8, 0.6], [0.5, 0.07, 0.9, 1.2, 1.0]])  # its Latin hypercube's
+SNAPSHOTS = 3  # of each box, among the cosmologies
 
 
-def transfer_function(k: Array) -> Array:
+class Cosmology(NamedTuple):
+    omega_m: float = OMEGA_M
+    omega_b: float = OMEGA_B
+    hubble: float = HUBBLE
+    n_s: float = N_S
+    sigma_8: float = SIGMA_8
+
+
+FIDUCIAL = Cosmology()
+
+
+def transfer_function(k: Array, cosmology: Cosmology = FIDUCIAL) -> Array:
     """Eisenstein & Hu (astro-ph/9709112, equations 2 to 24), with baryon wiggles; k in h/Mpc."""
-    k = k * HUBBLE
-    matter = OMEGA_M * HUBBLE**2
-    baryons = OMEGA_B * HUBBLE**2
+    k = k * cosmology.hubble
+    matter = cosmology.omega_m * cosmology.hubble**2
+    baryons = cosmology.omega_b * cosmology.hubble**2
     theta = 2.7255 / 2.7
-    f_b = OMEGA_B / OMEGA_M
+    f_b = cosmology.omega_b / cosmology.omega_m
     f_c = 1 - f_b
 
     z_eq = 2.5e4 * matter / theta**4
@@ -94,26 +114,35 @@ def transfer_function(k: Array) -> Array:
     return f_c * cold + f_b * acoustic
 
 
-def linear_power(k: Array) -> Array:
-    """The linear matter spectrum at redshift 0 in (Mpc/h)³, normalized to SIGMA_8."""
+def linear_power(k: Array, cosmology: Cosmology = FIDUCIAL) -> Array:
+    """The linear matter spectrum at redshift 0 in (Mpc/h)³, normalized to σ8."""
     q = np.geomspace(1e-4, 1e2, 4000)
     top_hat = 3 * (np.sin(8 * q) - 8 * q * np.cos(8 * q)) / (8 * q) ** 3
-    integrand = q ** (3 + N_S) * (transfer_function(q) * top_hat) ** 2 / (2 * math.pi**2)
-    return SIGMA_8**2 / np.trapezoid(integrand, np.log(q)) * k**N_S * transfer_function(k) ** 2
+    integrand = (
+        q ** (3 + cosmology.n_s)
+        * (transfer_function(q, cosmology) * top_hat) ** 2
+        / (2 * math.pi**2)
+    )
+    return (
+        cosmology.sigma_8**2
+        / np.trapezoid(integrand, np.log(q))
+        * k**cosmology.n_s
+        * transfer_function(k, cosmology) ** 2
+    )
 
 
-def growth(a: float) -> tuple[float, float]:
+def growth(a: float, cosmology: Cosmology = FIDUCIAL) -> tuple[float, float]:
     """The linear growth D(a), 1 today, and the momentum G = a³ E dD/da of the growing mode."""
 
     def expansion(a: Array | float) -> Array:
-        return np.sqrt(OMEGA_M / np.asarray(a) ** 3 + 1 - OMEGA_M)
+        return np.sqrt(cosmology.omega_m / np.asarray(a) ** 3 + 1 - cosmology.omega_m)
 
     def integral(end: float) -> float:
         past = np.linspace(1e-6, end, 2000)
         return float(np.trapezoid((past * expansion(past)) ** -3, past))
 
     d = float(expansion(a)) * integral(a)
-    g = float(1 / expansion(a)) - 1.5 * OMEGA_M * integral(a) / a
+    g = float(1 / expansion(a)) - 1.5 * cosmology.omega_m * integral(a) / a
     return d / integral(1), g / integral(1)
 
 
@@ -124,11 +153,13 @@ def wavevectors(side: int) -> Tensor:
     return 2 * math.pi * torch.stack(torch.meshgrid(full, full, half, indexing="ij"))
 
 
-def linear_field(rng: np.random.Generator, side: int = SIDE) -> Tensor:
+def linear_field(
+    rng: np.random.Generator, side: int = SIDE, cosmology: Cosmology = FIDUCIAL
+) -> Tensor:
     """A Gaussian overdensity (side, side, side) with the linear spectrum."""
     k = wavevectors(side).norm(dim=0).double().numpy() / CELL
     amplitude = np.zeros_like(k)
-    amplitude[k > 0] = np.sqrt(linear_power(k[k > 0]) / CELL**3)
+    amplitude[k > 0] = np.sqrt(linear_power(k[k > 0], cosmology) / CELL**3)
     white = torch.from_numpy(rng.standard_normal((side,) * 3))
     return torch.fft.irfftn(torch.fft.rfftn(white) * torch.from_numpy(amplitude)).float()
 
@@ -166,8 +197,8 @@ def deposit(nodes: Tensor, weights: Tensor, side: int) -> Tensor:
     return (mass / mass.mean()).view(side, side, side)
 
 
-def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
-    """Evolve one particle for each cell of `linear` from a = 0.1 to today.
+def evolve(linear: Tensor, times: Array, cosmology: Cosmology) -> Iterator[tuple[Tensor, ...]]:
+    """One particle for each cell: the Zel'dovich field, displacement and momentum at times[1:].
 
     The kicks and drifts are FastPM's (arXiv 1603.00476): linear growth is exact at any step size.
     """
@@ -185,23 +216,45 @@ def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
 
     spectrum = inverse_divergence(side) * torch.fft.rfftn(linear)
     zeldovich = torch.fft.irfftn(spectrum, dim=(1, 2, 3)).flatten(1)
-    times = np.linspace(0.1, 1, steps + 1)
-    d, g = growth(times[0])
+    d, g = growth(times[0], cosmology)
     displacement = d * zeldovich
     momentum = g * zeldovich
+    force = pull(displacement)
     for start, end in itertools.pairwise(times):
-        d_next = growth(end)[0]
-        g_next = growth((start + end) / 2)[1]
-        momentum = momentum + (g_next - g) / d * pull(displacement)
+        d_next, g_end = growth(end, cosmology)
+        g_next = growth((start + end) / 2, cosmology)[1]
+        momentum = momentum + (g_next - g) / d * force
         displacement = displacement + (d_next - d) / g_next * momentum
+        force = pull(displacement)
         d = d_next
         g = g_next
+        yield zeldovich, displacement, momentum + (g_end - g) / d * force  # kicked on to this time
+
+
+def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
+    """From a = 0.1 to today."""
+    side = len(linear)
+    *_, (zeldovich, displacement, _) = evolve(linear, np.linspace(0.1, 1, steps + 1), FIDUCIAL)
+    lattice = torch.cartesian_prod(*[torch.arange(float(side))] * 3).T
     return {
         "linear": linear[None],
         "density": deposit(*cloud_in_cell(lattice + displacement, side), side)[None],
         "zeldovich": CELL * zeldovich.view(3, side, side, side),
         "displacement": CELL * displacement.view(3, side, side, side),
     }
+
+
+def snapshots(linear: Tensor, cosmology: Cosmology, moments: Array) -> dict[str, Tensor]:
+    """A box at some scale factors. The momentum is a² dx/dt over H₀, which is 100 h km/s/Mpc."""
+    times = np.union1d(np.arange(0.1, moments.max(), 0.09), moments)
+    found: dict[str, list[Tensor]] = {"zeldovich": [], "displacement": [], "parameters": []}
+    for a, state in zip(times[1:], evolve(linear, times, cosmology), strict=True):
+        if a in moments:
+            zeldovich, displacement, momentum = (CELL * x.view(3, *linear.shape) for x in state)
+            found["zeldovich"].append(zeldovich)
+            found["displacement"].append(torch.cat([displacement, 100 * momentum / a]))
+            found["parameters"].append(torch.tensor([*cosmology, a], dtype=torch.float32))
+    return {name: torch.stack(each) for name, each in found.items()}
 
 
 def kolmogorov_flow(vorticity: Tensor, forcing: float = 1.0) -> Iterator[Tensor]:
@@ -301,6 +354,24 @@ def make_cosmo(folder: Path, seed: int, boxes: int) -> None:
             save(folder / f"{split}_{name}.npy", torch.stack([run[name] for run in runs]))
 
 
+def make_cosmologies(folder: Path, seed: int, boxes: int, table: Path | None) -> None:
+    counts = {"train": boxes, "valid": -(-boxes // 8)}
+    total = sum(counts.values())
+    rng = np.random.default_rng([seed, 5])
+    strata = rng.permuted(np.tile(np.arange(total), (5, 1)), axis=1).T + rng.random((total, 5))
+    rows = open_table(str(table)) if table else RANGES[0] + np.ptp(RANGES, 0) * strata / total
+    fits = len(rows) >= total and rows.shape[1] == 5 and (rows > 0).all() and rows[:, 0].max() <= 1
+    require(fits, f"--table needs {total} rows of Ωm, Ωb, h, ns and σ8")
+    cosmologies = itertools.starmap(Cosmology, rows.tolist())
+    for split, count in counts.items():
+        runs = []
+        for cosmology in tqdm(itertools.islice(cosmologies, count), "N-body", count, disable=None):
+            moments = 0.3 + 0.7 * (np.arange(SNAPSHOTS) + rng.random(SNAPSHOTS)) / SNAPSHOTS
+            runs.append(snapshots(linear_field(rng, SIDE, cosmology), cosmology, moments))
+        for name in runs[0]:
+            save(folder / f"{split}_{name}.npy", torch.cat([run[name] for run in runs]))
+
+
 def make_flow(folder: Path, seed: int, frames: int) -> None:
     names = [*(f"train_{index}" for index in range(8)), "valid"]
     start = np.random.default_rng([seed, 2]).standard_normal((len(names), 64, 64), np.float32)
@@ -333,9 +404,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "which", nargs="?", choices=["cosmo", "flow", "rain", "sensors"], help="default: all"
-    )
+    kinds = ["cosmo", "flow", "rain", "sensors", "cosmologies"]
+    parser.add_argument("which", nargs="?", choices=kinds, help="default: all but the last")
+    parser.add_argument("--table", type=expand, help="of cosmologies; default: a Latin hypercube")
     parser.add_argument("--out", type=expand, default=Path("data/demo"), help="default: data/demo")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--boxes", type=int, default=128, help="for training; 1/8 more validate")
@@ -346,6 +417,8 @@ def main() -> None:
     with exit_on_bad_input():
         if args.which in (None, "cosmo"):
             make_cosmo(args.out / "cosmo", args.seed, args.boxes)
+        if args.which == "cosmologies":
+            make_cosmologies(args.out / "cosmologies", args.seed, args.boxes, args.table)
         if args.which in (None, "flow"):
             make_flow(args.out / "flow", args.seed, args.frames)
         if args.which in (None, "rain"):

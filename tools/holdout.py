@@ -6,6 +6,7 @@ It writes truth.npy and input.npy into the run folder. A conditional model's inp
 `valid_input`. Any other's is the truth's block means, over `factor` cells at every
 `time_factor`-th step; interpolation.npy, their linear interpolation, is then the score to beat.
 For train_gan.py they are the validation data of `target` and `source`, if those show one scene.
+A model that takes parameters gets parameters.npy too.
 """
 
 import argparse
@@ -36,12 +37,17 @@ def require_same_scenes(x: Array, y: Array, source: list[str], target: list[str]
 
 
 def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
-    def read(key: str) -> Array:
-        fields = Fields(key, config[key], config["ndim"])
-        count = min(rows, len(fields))
-        while config.get("markov_order") and 0 not in fields.window_starts(count):
-            count -= 1  # a trajectory ends with its file
-        return np.stack([fields.read(row) for row in range(count)])
+    def read(key: str, ndim: int = config["ndim"]) -> Array:
+        fields = Fields(key, config[key], ndim)
+        return np.stack([fields.read(row) for row in range(min(rows, len(fields)))])
+
+    def with_parameters(arrays: dict[str, Array]) -> dict[str, Array]:
+        count = len(arrays["truth"])
+        if count < len(data):
+            print(f"scoring only the first {count} of {len(data)} samples; holdout.py has --rows")
+        if config.get("valid_parameters"):
+            arrays["parameters"] = read("valid_parameters", 1)[:count, :, 0]
+        return arrays
 
     if "sensors" in config:
         source, target = (config["sensors"].get(str(config[key])) for key in ("source", "target"))
@@ -51,13 +57,15 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
             "valid_data": target.get("valid_data"),
         }
     require(config["valid_data"], "the run has no valid_data, so there is nothing to score")
-    grid = Fields("valid_data", config["valid_data"], config["ndim"]).shape[1:]
-    rows = min(rows, max(MOST_VALUES // math.prod(grid), 1))
+    data = Fields("valid_data", config["valid_data"], config["ndim"])
+    rows = min(rows, len(data), max(MOST_VALUES // math.prod(data.shape[1:]), 1))
+    while config.get("markov_order") and 0 not in data.window_starts(rows):
+        rows -= 1  # a trajectory ends with its file, or at a gap
     truth = read("valid_data")
     if "sensors" in config:
         require_same_scenes(read("valid_input"), truth, source["bands"], target["bands"])
     if config.get("valid_input"):
-        return {"truth": truth, "input": read("valid_input")}
+        return with_parameters({"truth": truth, "input": read("valid_input")})
     factor = config["factor"]
     time_factor = config.get("time_factor", 1)
     require(factor <= min(truth.shape[2:]), f"factor={factor} exceeds the grid {truth.shape[2:]}")
@@ -65,7 +73,7 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     truth = truth[:steps, :, *[slice(side - side % factor) for side in truth.shape[2:]]]
     coarse = block_means(truth[::time_factor], factor)
     baseline = interpolate(coarse, factor, time_factor, config["periodic"])
-    return {"truth": truth, "input": coarse, "interpolation": baseline}
+    return with_parameters({"truth": truth, "input": coarse, "interpolation": baseline})
 
 
 def held_out_before(run: Path, truth: Array) -> bool:
@@ -75,6 +83,14 @@ def held_out_before(run: Path, truth: Array) -> bool:
     old = common.open_array(str(run / "truth.npy"))
     both = tuple(slice(min(sides)) for sides in zip(old.shape, truth.shape, strict=False))
     return old.ndim == truth.ndim and np.array_equal(old[both], truth[both], equal_nan=True)
+
+
+def describe(path: Path, fields: Fields, count: int) -> None:
+    """As the first `count` samples of these fields."""
+    common.description_file(path).unlink(missing_ok=True)
+    if about := fields.description:
+        gaps = [row for row in about["gaps"] if row < count]
+        common.write_description(path, about | {"times": about["times"][:count], "gaps": gaps})
 
 
 def main() -> None:
@@ -102,6 +118,11 @@ def main() -> None:
             clash = path.exists() and any(map(path.samefile, data))
             require(not clash, f"{path} is the run's own data; move it out of the run folder")
         save_arrays(args.run, arrays, held_out_before(args.run, arrays["truth.npy"]))
+        for name, key in {"truth.npy": "valid_data", "input.npy": "valid_input"}.items():
+            if config.get("valid_input"):  # these are as they were, so their descriptions hold
+                describe(
+                    args.run / name, Fields(key, config[key], config["ndim"]), len(arrays[name])
+                )
 
 
 if __name__ == "__main__":

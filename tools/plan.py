@@ -10,6 +10,7 @@ import importlib.util
 import io
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     script = import_script(path)
     sys.argv = [path, "--experiment", name, *words]
     command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, None)
-    if command == "train" and hasattr(
-        cfg, "script"
-    ):  # a run of an earlier release may keep its batch_size
+    if command == "train" and hasattr(cfg, "script"):  # an older run may keep its batch_size
         alone = common.Job(0, 1, torch.device("cpu"), torch.float32)
         cfg = common.Run(cfg, alone, common.command_line_keys()).cfg
 
@@ -46,11 +45,12 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     unpaired = script.SCRIPT == "train_gan.py"
     noiseless = script.SCRIPT == "train_fields.py" and cfg.factor == 1
+    noiseless = noiseless and not getattr(cfg, "noise_channels", None)
     sources = json.dumps(cfg.sensors if unpaired else cfg.train_data)
     scoring = f"--ndim {cfg.ndim}"
     if all(cfg.wraps):
         scoring += " --periodic"
-    if "data/demo/cosmo/train_displacement" in sources:
+    if re.search("data/demo/cosmo.*/train_displacement", sources):
         scoring += " --box-size 250"
     return {
         "script": path,
@@ -58,7 +58,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
         "output": cfg.output or f"{cfg.run_dir}/prediction.npy",
         "members": cfg.members or (1 if noiseless else 4),
         "ranks": (min(gpus, cfg.batch_size // nodes) if command == "train" else gpus) or 1,
-        "demo": int("data/demo/" in sources),
+        "demo": 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources),
         "scored": int("valid_data" in sources if unpaired else cfg.valid_data is not None),
         "unpaired": int(unpaired),
         "scoring": scoring,

@@ -1,0 +1,216 @@
+"""Parameters, maps, holes and fine-tuning, each beside an exact answer or another method."""
+
+import dataclasses
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import demo_data
+import grids
+import numpy as np
+import torch
+from density import cloud_in_cell
+from scoring import fair_crps
+
+import common
+import train_score
+from benchmarks.peers import peer
+from benchmarks.sooner import unpack_release
+from benchmarks.speed import experiment, joined
+from common import Array
+
+
+def trained(script: Any, cfg: Any) -> tuple[Any, float]:
+    """The model, and the seconds that it took."""
+    start = time.monotonic()
+    with joined(script, cfg) as job:
+        script.train(cfg, job)
+    return script.load(cfg.run_dir), time.monotonic() - start
+
+
+def cosmology_scores(script: Any, model: Any, folder: Path, split: str = "valid") -> dict[str, Any]:
+    """Squared errors over those of Zel'dovich's approximation, grown to each box's time."""
+    names = ("zeldovich", "displacement", "parameters")
+    first_order, truth, parameters = (np.load(folder / f"{split}_{name}.npy") for name in names)
+    found = script.generate(model, first_order, parameters=parameters[:, [0, 5]])
+    ratios = []
+    powers = []
+    for x, y, ours, (*cosmology, a) in zip(
+        first_order, truth, found, parameters.tolist(), strict=True
+    ):
+        growth, momentum = demo_data.growth(a, demo_data.Cosmology(*cosmology))
+        guess = np.concatenate([growth * x, 100 * momentum / a * x])
+        errors = [((each - y) ** 2).reshape(2, -1).mean(1) for each in (ours, guess)]
+        ratios.append(errors[0] / errors[1])
+        density, true = (cloud_in_cell(each[:3].astype(float), 250) for each in (ours, y))
+        power, true_power, _ = grids.spectra(density[None], true, periodic=True)
+        powers.append(abs(power / true_power - 1))
+    displacement, velocity = np.median(ratios, 0).tolist()
+    worst = np.maximum.accumulate(powers, 1)[:, [7, -1]]
+    figures = {"displacement": displacement, "velocity": velocity}
+    return figures | {"density_power_error_to_half_and_whole_nyquist": np.median(worst, 0).tolist()}
+
+
+def cosmologies(_: Path) -> dict[str, Any]:
+    """The runs fields_cosmologies and fields_cosmologies_eulerian, where they exist."""
+    script, cfg = experiment("fields_cosmologies")
+    runs = sorted(Path(cfg.run_dir).parent.glob("fields_cosmologies*"))
+    common.require(runs, "first run ./run.sh fields_cosmologies")
+    data = Path(cfg.valid_data).parent
+    return {run.name: cosmology_scores(script, script.load(run), data) for run in runs}
+
+
+def holes(folder: Path) -> dict[str, Any]:
+    """A periodic Gaussian field, seen through white noise except in a square and a stripe."""
+    side = 16
+    noise = 0.3
+    rng = np.random.default_rng(0)
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(side)] * 2))
+    power = 1 / (k**2 + 0.1**2)
+    power = power / power.mean()
+    x = np.fft.ifft2(np.fft.fft2(rng.standard_normal((8192 + 4, 1, side, side))) * power**0.5).real
+    y = x + noise * rng.standard_normal(x.shape)
+    settings: dict[str, Any] = {"train_data": x[4:], "train_input": y[4:], "holes": 0.6}
+    settings |= {"periodic": True, "widths": (32, 32), "steps": 1500, "lr": 0.006}
+    model, seconds = trained(train_score, train_score.Settings(**settings, run_dir=str(folder)))
+
+    hidden = np.zeros((side, side), bool)
+    hidden[2:8, 3:9] = hidden[12:14] = True
+    seen = ~hidden.ravel()
+    cells = np.eye(side**2).reshape(-1, side, side)
+    prior = np.fft.ifft2(np.fft.fft2(cells) * power).real.reshape(side**2, -1)
+    gain = prior[:, seen] @ np.linalg.inv(prior[seen][:, seen] + noise**2 * np.eye(seen.sum()))
+    variance = np.diag(prior - gain @ prior[seen])
+    mean = y[:4].reshape(4, -1)[:, seen] @ gain.T
+    draws = train_score.generate(
+        model, np.where(hidden, np.nan, y[:4]), members=128, micro_batch=64
+    )
+    draws = draws.reshape(128, 4, -1).astype(float)
+    figures = {"training_seconds": seconds}
+    for name, where in {"inside": ~seen, "outside": seen}.items():
+        spread = draws[..., where].var(0, ddof=1).mean()
+        error = np.mean((draws.mean(0) - mean)[:, where] ** 2) - spread / len(draws)
+        figures[f"width_ratio_{name}"] = np.sqrt(spread / variance[where].mean())
+        figures[f"mean_offset_{name}"] = np.sqrt(max(error, 0) / variance[where].mean())
+    return figures
+
+
+def finetune(folder: Path) -> dict[str, Any]:
+    """The held-out loss by a run's steps: from scratch, and from a model that knew less."""
+
+    def final_loss(script: Any, cfg: Any, title: str, **changes: Any) -> float:
+        changes |= {"run_dir": str(folder / f"{cfg.script}_{title}"), "warmup": 10}
+        trained(script, dataclasses.replace(cfg, **changes))
+        log = common.read_log(Path(changes["run_dir"], "metrics.jsonl").read_bytes())
+        return float(log[-1]["valid_loss"])
+
+    def ladder(script: Any, cfg: Any, parent: str, most: int) -> dict[str, Any]:
+        scratch = {most: final_loss(script, cfg, "scratch", steps=most)}
+        lengths = (most // 8, most // 4)
+        tuned = {
+            n: final_loss(script, cfg, f"{n}", steps=n, init_from=parent, lr=cfg.lr / 4)
+            for n in lengths
+        }
+        return {"from_scratch": scratch, "fine_tuned": tuned}
+
+    script, fiducial = experiment("fields")
+    common.require(Path(fiducial.run_dir).exists(), "first run ./run.sh fields")
+    wider = experiment("fields_cosmologies")[1]
+    keys = [f"{split}_{role}" for split in ("train", "valid") for role in ("input", "parameters")]
+    data = {key: getattr(wider, key) for key in keys}
+    data |= {
+        key: {"path": getattr(wider, key), "channels": [0, 1, 2]}
+        for key in ("train_data", "valid_data")
+    }
+    figures = {
+        "fields": ladder(script, dataclasses.replace(fiducial, **data), fiducial.run_dir, 200)
+    }
+
+    script, cfg = experiment("gan")
+    final_loss(script, cfg, "pair", sensors={name: cfg.sensors[name] for name in "ab"})
+    return figures | {"gan": ladder(script, cfg, str(folder / f"{cfg.script}_pair"), 200)}
+
+
+def hourly(folder: Path) -> dict[str, Any]:
+    """The run score_t2m_hourly beside the first release's score_t2m, on all validation hours."""
+    script, cfg = experiment("score_t2m_hourly")
+    truth = np.load(cfg.valid_data).astype(float)
+    truth = truth[: (len(truth) - 1) // cfg.time_factor * cfg.time_factor + 1]
+    y = grids.block_means(truth[:: cfg.time_factor], cfg.factor)
+    release = unpack_release(folder)
+    command = [sys.executable, release / "train_score.py", "--config", release / "config.json"]
+    command += ["--experiment", "score_t2m", f"run_dir={folder / 'old'}"]
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+    hours = cfg.valid_parameters | {"rows": [0, len(truth)]}
+    runs = {"release": (folder / "old", {}), "hourly": (cfg.run_dir, {"parameters": hours})}
+    figures = {}
+    for name, (run, keys) in runs.items():
+        members = script.generate(script.load(run), y, members=4, micro_batch=96, **keys)
+        spread = members.var(0, ddof=1).mean() * 5 / 4
+        figures[name] = {"crps": fair_crps(members.astype(float), truth).mean()}
+        figures[name]["spread_skill"] = np.sqrt(spread / ((members.mean(0) - truth) ** 2).mean())
+    return figures
+
+
+def geography(folder: Path) -> dict[str, Any]:
+    """The detail that consistency_t2m adds to block means, with its maps and without."""
+    script, cfg = experiment("consistency_t2m")
+    truth = np.load(cfg.valid_data).astype(float)
+    y = grids.block_means(truth, cfg.factor)
+    smooth = grids.interpolate(y, cfg.factor, 1, [False, False])
+
+    def persistence(detail: Array) -> float:
+        return float(np.corrcoef(detail[1:].ravel(), detail[:-1].ravel())[0, 1])
+
+    true = truth - smooth
+    figures = {
+        "truth": {"lag1": persistence(true), "lag1_of_anomalies": persistence(true - true.mean(0))}
+    }
+    for name, maps in {"maps": cfg.static_channels, "no_maps": 0}.items():
+        own = dataclasses.replace(cfg, static_channels=maps, run_dir=str(folder / name))
+        model, seconds = trained(script, own)
+        members = script.generate(model, y, members=4).astype(float)
+        detail = members[0] - smooth
+        figures[name] = {
+            "pattern_correlation": np.corrcoef(detail.mean(0).ravel(), true.mean(0).ravel())[0, 1],
+            "lag1": persistence(detail),
+            "lag1_of_anomalies": persistence(detail - detail.mean(0)),
+            "crps": fair_crps(members, truth).mean(),
+            "training_seconds": seconds,
+        }
+    return figures
+
+
+def relative_l2(found: Any, truth: Any) -> Any:
+    return (((found - truth) ** 2).sum((1, 2, 3)) / (truth**2).sum((1, 2, 3))) ** 0.5
+
+
+def train_fno(x: torch.Tensor, y: torch.Tensor, seconds: float) -> Any:
+    """On the relative error itself, with a rate that falls to 0 as the time runs out."""
+    torch.manual_seed(0)
+    model = peer("neuralop.models").FNO((16, 16), in_channels=1, out_channels=1, hidden_channels=32)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=1e-4)
+    start = time.monotonic()
+    while (left := 1 - (time.monotonic() - start) / seconds) > 0:
+        optimizer.param_groups[0]["lr"] = 8e-3 * left
+        batch = torch.randint(len(x), (32,))
+        relative_l2(model(2 * x[batch] - 1), y[batch]).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.requires_grad_(False)
+
+
+def darcy(folder: Path) -> dict[str, Any]:
+    """fields_darcy, and neuraloperator's FNO for as long."""
+    script, cfg = experiment("fields_darcy", run_dir=str(folder))
+    paths = (cfg.train_input, cfg.train_data, cfg.valid_input, cfg.valid_data)
+    x, y, new_x, new_y = (torch.from_numpy(np.load(path)).float() for path in paths)
+    model, seconds = trained(script, cfg)
+    found = {
+        "fields_darcy": script.generate(model, new_x),
+        "fno": train_fno(x, y, seconds)(2 * new_x - 1),
+    }
+    errors = {name: relative_l2(each, new_y).mean().item() for name, each in found.items()}
+    return errors | {"training_seconds": seconds}

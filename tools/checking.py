@@ -1,0 +1,82 @@
+"""Look a data set over for the usual mistakes."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from common import Array, Fields, Normalization
+
+FILL_VALUES: tuple[float, ...] = (-999, -999.9, -9999, -99999, -32767, -32768, 32767, 65535)
+FILL_VALUES += (1e20, -1e30, 9.969209968386869e36)
+
+
+def jumps(means: Array, spreads: Array) -> list[int]:
+    """The samples from which on a series seems to be in other units: shifted, or scaled."""
+    rows = np.flatnonzero(~np.isnan(means))
+    if len(rows) < 4:
+        return []
+    steps = abs(np.diff(means[rows]))
+    usual = max(np.quantile(steps, 0.75, method="lower"), np.median(spreads[rows]))
+    shifted = (steps > 20 * usual) & (usual > 0)
+    sizes = np.hypot(means[rows], spreads[rows])
+    count = np.arange(1, len(rows))
+    before = sizes.cumsum()[:-1] / count
+    after = sizes[::-1].cumsum()[-2::-1] / count[::-1]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        contrast = np.nan_to_num(abs(np.log(before / after)), posinf=0)
+    contrast *= np.minimum(count, count[::-1]) >= 20  # a few days may well be dry
+    shifted[contrast.argmax()] |= contrast.max() > np.log(20)
+    return list(rows[1:][shifted].tolist())
+
+
+def sudden_changes(fields: Fields) -> list[str]:
+    """Only for samples that are known to follow each other in time."""
+    if not fields.description.get("times"):
+        return []
+    means, spreads = np.full((2, fields.channels, len(fields)), np.nan)
+    for row in range(len(fields)):
+        for channel, x in enumerate(fields.read(row, fields.slabs()[0])):
+            if (known := x[~np.isnan(x)]).size:
+                means[channel, row] = known.mean()
+                spreads[channel, row] = known.std()
+    found = []
+    for channel, (mean, spread) in enumerate(zip(means, spreads, strict=True)):
+        for row in jumps(mean, spread)[:3]:
+            jump = f"channel {channel} jumps by {mean[row] - mean[row - 1]:.3g} at sample {row}"
+            found.append(f"{jump}; are the units the same before and after?")
+    return found
+
+
+def suspicions(fields: Fields) -> list[str]:
+    norm = Normalization.fit(fields, wary=False)
+    found = []
+    norm.report(fields)
+    found += [f"channel {each} has no value" for each in np.flatnonzero(norm.missing == 1)]
+    *sides, last = fields.grid
+    if last <= 16 and 2 * last <= min(fields.channels, *sides):
+        shape = f"{fields.channels} channels on a grid of {fields.grid}"
+        found.append(f"{shape} looks like channels-last; save numpy.moveaxis(x, -1, 1)")
+    elif fields.channels >= 8 and np.ptp(norm.mean) + np.ptp(norm.std) < norm.std.mean():
+        alike = f"the {fields.channels} channels are so alike that they may be steps in time"
+        found.append(f'{alike}; if so, give "layout": "NX", or save (T, 1, *grid)')
+
+    # The range that is left without each channel's lowest and highest value.
+    axes = tuple(range(1, 1 + len(fields.grid)))
+    low, high = np.full((2, *norm.mean.shape), np.nan)
+    for row, slab in itertools.product(range(len(fields)), fields.slabs()):
+        x = fields.read(row, slab)
+        x[(x == norm.minimum) | (x == norm.maximum)] = np.nan
+        low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
+        high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
+    for ends, gaps in ((norm.minimum, low - norm.minimum), (norm.maximum, norm.maximum - high)):
+        for channel, (value, far) in enumerate(
+            zip(ends.flat, (gaps > 5 * (high - low)).flat, strict=True)
+        ):
+            if far or any(map(functools.partial(math.isclose, value, rel_tol=1e-6), FILL_VALUES)):
+                fix = f"set it to NaN, or convert with --missing={value:.9g}"
+                found.append(
+                    f"channel {channel} holds {value:g}, which looks like a fill value; {fix}"
+                )
+    return found + sudden_changes(fields)

@@ -1,0 +1,76 @@
+"""Units, by UDUNITS, with water as a mass or as a depth."""
+
+import functools
+from typing import Any
+
+import cf_units
+import numpy as np
+
+from common import Array, InputError
+
+WATER = cf_units.Unit("1000 kg m-3")
+TRACE = {"mm": 1e-3, "mm/day": 1e-3}  # less rain than this, below 0, is rounding
+
+
+@functools.cache
+def parse(units: str) -> Any:
+    """None for what UDUNITS does not know."""
+    try:
+        with cf_units.suppress_errors():
+            unit = cf_units.Unit(units)
+    except ValueError:
+        return None
+    return None if unit.is_unknown() or unit.is_no_unit() else unit
+
+
+def in_si(units: str) -> str:
+    """One spelling for all the names of a unit. A kg m-2 of water is a mm."""
+    unit = parse(units)
+    if unit is None:
+        return units
+    if any(unit.is_convertible(mass) for mass in ("kg m-2", "kg m-2 s-1")):
+        unit = unit / WATER
+    return str(unit.definition)
+
+
+@functools.cache
+def _like(old: str, new: str) -> Any:
+    """The unit `old`, in a form that converts to `new`, if there is one."""
+    if parse(old) is None or parse(new) is None:
+        return None
+    forms = [parse(old)] if "lg(" in in_si(old) else [parse(old) * WATER**n for n in (-1, 1)]
+    return next((form for form in (parse(old), *forms) if form.is_convertible(parse(new))), None)
+
+
+def of_one_kind(old: str, new: str) -> bool:
+    known = parse(old) is not None and parse(new) is not None
+    return old == new or (known and bool(parse(old).is_convertible(parse(new))))
+
+
+def convert(x: Array, old: str, new: str, where: object) -> Array:
+    if old == new:
+        return x
+    if _like(old, new) is None:
+        fix = "correct the file's units, or give --scale, --offset and --units"
+        raise InputError(f"{where} is in '{old}', which does not convert to '{new}'; {fix}")
+    return np.asarray(_like(old, new).convert(x.astype(np.float64), parse(new)))
+
+
+def without_negative_traces(x: Array, attrs: dict[str, Any]) -> Array:
+    """Precipitation a hair below 0 would cost a `log` model its floor."""
+    units = str(attrs.get("units"))
+    if "precipitation" in str(attrs.get("standard_name")):
+        for usual, trace in TRACE.items():
+            if _like(usual, units) is not None:
+                return np.where((x < 0) & (x > -convert(np.array(trace), usual, units, "")), 0, x)
+    return x
+
+
+def is_flux(attrs: dict[str, Any]) -> bool:
+    """Whether a variable is an amount or a rate for each unit of area, whose total must be kept."""
+    unit = parse(str(attrs.get("units", "")))
+    names = f"{attrs.get('standard_name')} {attrs.get('long_name')}".lower()
+    named = any(word in names for word in ("precipitation", "rain", "snowfall", "flux", "runoff"))
+    per_area = ("kg m-2 s-1", "kg m-2", "W m-2", "J m-2")
+    slow = in_si(str(attrs.get("units"))) in map(in_si, ("mm/day", "mm/h"))  # unlike a wind
+    return named or slow or (unit is not None and any(map(unit.is_convertible, per_area)))

@@ -1,0 +1,160 @@
+"""From one grid to another: a region of it, its blocks, or another file's cells."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import clocks
+import numpy as np
+from grids import block_means
+from joining import projection, same_grid
+from reading import positions
+from xarray import DataArray, Dataset
+
+from common import Array, InputError, require
+
+Regridder = Callable[[Array], Array]  # of stacks (N, C, *grid)
+
+
+def horizontal(variable: DataArray, why: str) -> tuple[DataArray, DataArray, bool]:
+    """Its northward and eastward coordinates, and whether they are degrees."""
+    found = positions(variable)
+    for north, east in (("latitude", "longitude"), ("Y", "X")):
+        if north in found and east in found:
+            return found[north], found[east], north == "latitude"
+    where = f"{variable.name} in {variable.encoding.get('path')}"
+    raise InputError(f"{why} needs coordinates, and {where} has none")
+
+
+def crop(variable: DataArray, region: Sequence[float]) -> DataArray:
+    """The rows and columns with a cell in SOUTH NORTH WEST EAST, which may cross the date line."""
+    south, north, west, east = region
+    y, x, degrees = horizontal(variable, "--region")
+    eastward = (x - west) % 360 if degrees else x - west
+    width = (east - west) % 360 or 360 if degrees else east - west
+    inside = (south <= y) & (y <= north) & (eastward >= 0) & (eastward <= width)
+    require(inside.any(), f"--region {list(region)} holds no cell of {variable.name}")
+    chosen = {}
+    for dim in inside.dims:
+        cells = np.flatnonzero(inside.any([other for other in inside.dims if other != dim]))
+        if x.dims != (dim,):
+            cells = np.arange(cells[0], cells[-1] + 1)
+        elif (np.diff(cells) > 1).any():  # the file's seam runs through the region
+            cells = np.roll(cells, -1 - np.diff(cells).argmax())
+        chosen[dim] = cells
+    return variable.isel(chosen)
+
+
+def empty_grid(variable: DataArray, factor: int) -> DataArray:
+    """Only its grid, in blocks of `factor`. Cells that fill no block are dropped."""
+    grid = variable.encoding["grid"]
+    coords = {}
+    for name, c in variable.coords.items():
+        values = c.variable
+        if name == variable.encoding.get("grid_mapping") or (c.dims and set(c.dims) <= set(grid)):
+            if factor > 1 and c.dims:
+                if positions(variable).get("longitude", DataArray()).name == name:
+                    values = values.to_base_variable().copy(data=np.unwrap(c.values, period=360))
+                values = values.coarsen(dict.fromkeys(c.dims, factor), "mean", "trim")
+            coords[name] = (c.dims, values.values, c.attrs)
+    sides = [variable.sizes[dim] // factor for dim in grid]
+    require(min(sides), f"--coarsen {factor} is more than a side of {variable.name}'s grid")
+    empty = DataArray(np.broadcast_to(0, sides), coords, grid, name=variable.name)
+    empty.encoding = variable.encoding | {"time": None}
+    return empty
+
+
+def _around(x: Array, centre: float) -> Array:
+    return np.asarray((x - centre + 180) % 360 - 180 + centre)
+
+
+def _padded(line: Array, centre: float | None) -> tuple[Array, Array]:
+    """A rising coordinate with one more cell at each end, and where each comes from: -1 is nowhere.
+
+    Longitudes move to within 180 degrees of the `centre`, and wrap around if they circle the globe.
+    """
+    if centre is not None:
+        line = np.unwrap(line, period=360)
+        if np.ptp(line) + 1.5 * abs(line[1] - line[0]) > 360:
+            line, cells = np.unique(_around(line, centre).round(6), return_index=True)
+            return np.r_[line[-1] - 360, line, line[0] + 360], np.r_[cells[-1], cells, cells[0]]
+        line = line + _around(line.mean(), centre) - line.mean()
+    cells = np.argsort(line)
+    return np.pad(line[cells], 1, "reflect", reflect_type="odd"), np.r_[-1, cells, -1]
+
+
+def _scatter(source: DataArray, target: DataArray) -> Regridder:
+    """Each point goes to the cell that holds it. A cell has the mean of its points, or NaN."""
+    points = []
+    for each in (source, target):
+        y, x, _ = horizontal(each, "--onto")
+        dims = each.encoding["grid"]
+        lat, lon = (np.radians(c.broadcast_like(y + x).transpose(*dims).values) for c in (y, x))
+        points.append(
+            np.stack([np.sin(lat), np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon)], -1)
+        )
+    require(horizontal(target, "--onto")[2], "stations need a grid with latitudes and longitudes")
+    centres = np.pad(points[1], [(1, 1), (1, 1), (0, 0)], "reflect", reflect_type="odd")
+    tree = importlib.import_module("scipy.spatial").KDTree(centres.reshape(-1, 3))
+    numbers = np.pad(np.arange(target.size).reshape(target.shape), 1, constant_values=-1)
+    cells = numbers.ravel()[tree.query(points[0])[1]]  # nearest to the added rim is outside
+    require((cells >= 0).any(), f"no point of {source.name} lies on the grid of --onto")
+    if outside := int((cells < 0).sum()):
+        clocks.warn(
+            f"{outside} of {source.name}'s {len(cells)} points are off the grid, and left out"
+        )
+
+    def scatter(x: Array) -> Array:
+        sums = np.zeros((2, *x.shape[:2], target.size + 1))  # the last is for those outside
+        where: Any = (..., cells)
+        np.add.at(sums, where, np.stack([np.nan_to_num(x), ~np.isnan(x)]))
+        with np.errstate(invalid="ignore"):
+            return np.asarray((sums[0] / sums[1])[..., :-1].reshape(*x.shape[:2], *target.shape))
+
+    return scatter
+
+
+def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -> Regridder:
+    """Onto the grid of `fine`, in blocks of `factor`. Beyond the source it gives NaN."""
+    target = empty_grid(fine, factor)
+    if len(source.encoding["grid"]) == 1:
+        return _scatter(source, target)
+    if same_grid(source, fine):
+        whole: Any = (..., *[slice(side * factor) for side in target.shape])
+        return lambda x: block_means(x[whole], factor) if factor > 1 else x
+    y, x, degrees = horizontal(source, "--onto")
+    new_y, new_x, also_degrees = horizontal(target, "--onto")
+    name = f"{source.name} in {source.encoding.get('path')}"
+    plain = y.ndim == x.ndim == 1 and len(source.encoding["grid"]) == target.ndim == 2
+    require(plain, f"--onto needs a 2D grid with 1D coordinates, unlike {name}; use CDO or xESMF")
+    alike = degrees == also_degrees and (degrees or projection(source) == projection(target))
+    require(alike, f"{name} is in another projection than --onto's; reproject it with gdalwarp")
+    straight = new_y.ndim == 1
+    require(straight or not conserve, f"{name}: a curved grid takes only --method bilinear")
+
+    eastings = np.unwrap(new_x.values, period=360) if degrees else new_x.values
+    north, rows = _padded(y.values.astype(float), None)
+    east, columns = _padded(x.values.astype(float), eastings.mean() if degrees else None)
+    upright = y.dims[0] == source.encoding["grid"][0]
+
+    def regrid(stack: Array) -> Array:
+        stack = stack if upright else stack.swapaxes(2, 3)
+        stack = np.pad(stack, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
+        old = DataArray(
+            stack[:, :, rows][..., columns], {"y": north, "x": east}, ("n", "c", "y", "x")
+        )
+        if conserve:
+            importlib.import_module("xarray_regrid")
+            cells = Dataset(coords={"y": np.sort(new_y.values), "x": np.sort(eastings)})
+            new = old.regrid.conservative(cells, "y" if degrees else None, time_dim=None)
+            new = new.sel(y=new_y.values, x=eastings).rename(y=new_y.dims[0], x=new_x.dims[0])
+        else:  # from the known neighbours, where they have half of the weight
+            places = {"y": DataArray(new_y.values, dims=new_y.dims)}
+            places["x"] = DataArray(eastings, dims=new_x.dims)
+            old = old.rename(y="old_y", x="old_x")
+            places = {f"old_{axis}": values for axis, values in places.items()}
+            weight = old.notnull().astype(float).interp(places)
+            new = old.fillna(0).interp(places) / weight.where(weight > 0.499)
+        return np.asarray(new.transpose("n", "c", *target.dims).as_numpy().values)
+
+    return regrid
