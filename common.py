@@ -794,15 +794,16 @@ class Fields:
         return len(self.parts[0].rows)
 
     def read(
-        self, row: int, cells: Sequence[Array] | slice | None = None, device: Any = None
+        self, row: int | range, cells: Sequence[Array] | slice | None = None, device: Any = None
     ) -> Any:
         """One sample in float64. `cells` holds indices for each axis, or a slice of the first.
 
-        With a `device` it is a tensor there, and the host does no more than copy bytes.
+        With a `device` it is a tensor there, and the host does no more than copy bytes. A range of
+        rows is joined along the channels.
         """
         channels = []
-        for part in self.parts:
-            file, position = part.rows[row].tolist()
+        for at, part in itertools.product(row if isinstance(row, range) else [row], self.parts):
+            file, position = part.rows[at].tolist()
             sample = np.asarray(part.stack(file))[position]
             channels += [sample[channel] for channel in part.channels]
         if not isinstance(cells, Sequence):
@@ -875,7 +876,7 @@ class _Differentiable(Fields):
         values = np.from_dlpack(torch.func.debug_unwrap(self.x.detach().cpu().double()))
         return Fields(self.name, values.reshape(-1, *self.shape[1:]), len(self.grid))
 
-    def read(self, row: int, cells: Any = None, device: Any = None) -> Any:
+    def read(self, row: Any, cells: Any = None, device: Any = None) -> Any:
         x = self.x[row][:, *np.ix_(*cells)].double()
         return x.where(~x.isnan(), math.nan)  # so that a missing cell's gradient is 0
 
@@ -1395,15 +1396,7 @@ def polynomials(parameters: Tensor) -> Tensor:
     return torch.stack(terms, dim=1)
 
 
-def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
-    """Fit y = gain x + offset + scale ε, each a polynomial: (terms, 3), with the log of the scale.
-
-    `moments` (N, 3, 3) are each sample's mean products of (x, 1, y). Few samples get few terms.
-    """
-    present = ~moments[:, 0, 0].isnan()
-    moments = moments[present]
-    every = polynomials(parameters[present].double())
-    terms = every[:, : max(len(every) // 6, 1)]
+def _fit_trends(terms: Tensor, moments: Tensor) -> Tensor:
     size = terms.shape[1]
     ridge = 1e-8 * torch.eye(2 * size, dtype=terms.dtype)
     weights = torch.ones_like(terms[:, 0])
@@ -1411,12 +1404,41 @@ def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
         products = torch.einsum("n,nab,ni,nj->aibj", weights / weights.sum(), moments, terms, terms)
         normal = products[:2, :, :2].reshape(2 * size, -1) + ridge
         line = torch.linalg.solve(normal, products[:2, :, 2, 0].flatten()).view(2, size).T
-        misfit = F.pad(terms @ line, (0, 1), value=-1.0)
-        variances = torch.einsum("na,nab,nb->n", misfit, moments, misfit).clamp(min=1e-6)
+        logs = _squared_misfits(terms @ line, moments).log() / 2
         normal = terms.T @ terms / len(terms) + 100 * ridge[:size, :size]
-        log_scale = torch.linalg.solve(normal, terms.T @ variances.log() / (2 * len(terms)))
+        log_scale = torch.linalg.solve(normal, terms.T @ logs / len(terms))
         weights = (-2 * terms @ log_scale).exp()
-    return F.pad(torch.column_stack([line, log_scale]), (0, 0, 0, every.shape[1] - size))
+    return torch.column_stack([line, log_scale])
+
+
+def _squared_misfits(lines: Tensor, moments: Tensor) -> Tensor:
+    misfit = F.pad(lines, (0, 1), value=-1.0)
+    return torch.einsum("na,nab,nb->n", misfit, moments, misfit).clamp(min=1e-6)
+
+
+def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
+    """Fit y = gain x + offset + scale ε, each a polynomial: (terms, 3), with the log of the scale.
+
+    `moments` (N, 3, 3) are each sample's mean products of (x, 1, y). The degree is the one with
+    which the samples best predict each other, as a higher one would only add noise.
+    """
+    present = ~moments[:, 0, 0].isnan()
+    moments = moments[present]
+    terms = polynomials(parameters[present].double())
+    count, most = terms.shape
+    sizes = [math.comb(parameters.shape[1] + degree, degree) for degree in range(5)]
+    sizes = [size for size in sizes if size == 1 or size <= min(most, count / 6)]
+    folds = torch.arange(count) * 4 // count  # in runs, as neighbours may be alike
+
+    def held_out_error(size: int) -> float:
+        total = 0.0
+        for out in (folds == fold for fold in range(4)):
+            found = terms[out, :size] @ _fit_trends(terms[~out, :size], moments[~out])
+            total += float(_squared_misfits(found[:, :2], moments[out]).log().sum())
+        return total
+
+    size = min(sizes, key=held_out_error) if len(sizes) > 1 else 1
+    return F.pad(_fit_trends(terms[:, :size], moments), (0, 0, 0, most - size))
 
 
 # Grids: their edges, and their cells in patches
@@ -1827,6 +1849,12 @@ class Loader:
         factor = self.grid[0] // fields.grid[0]
         return read_finer(self.cfg, fields, self.norms[name], row, cells, factor, self.device)
 
+    def cut_window(self, name: str, row: int, cells: Sequence[Array]) -> Any:
+        """(window * C, *sides), read and normalized in one piece."""
+        cells = [along % side for along, side in zip(cells, self.grid, strict=True)]
+        x = self.fields[name].read(range(row, row + self.window), cells, self.device)
+        return self.norms[name].encode(x.reshape(self.window, -1, *x.shape[1:])).reshape(x.shape)
+
     def places(self, cells: Sequence[Array], axes: Array, signs: Array) -> list[Array]:
         """Where the cells of a turned crop came from, if any maps need to know."""
         if not (self.conditions and self.conditions.mapped):
@@ -1876,9 +1904,11 @@ class Loader:
         axes = self.swap_axes(rng) if augment else np.arange(self.cfg.ndim)
         arrays = []
         for name, window in self.windows.items():
-            steps = [self.cut(name, self.starts[index] + time, cells) for time in range(window)]
-            steps = [turn(x, self.vectors[name], axes, signs) if augment else x for x in steps]
-            arrays.append(library_of(steps[0]).concatenate(steps) if window > 1 else steps[0])
+            row = self.starts[index]
+            x = self.cut(name, row, cells) if window == 1 else self.cut_window(name, row, cells)
+            firsts = range(0, len(x), len(x) // window)
+            vectors = tuple(tuple(at + c for c in v) for at in firsts for v in self.vectors[name])
+            arrays.append(turn(x, vectors, axes, signs) if augment else x)
         return arrays + self.places(cells, axes, signs)
 
     def sample_with_data(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
@@ -1910,7 +1940,8 @@ class Loader:
             samples.append(self.sample_with_data(pick, rng, augment))
             quantiles.append((position + rng.random()) / strata)
             seeds.append(int(rng.integers(2**63)))
-        stacks = [library_of(each[0]).stack(each) for each in zip(*samples, strict=True)]
+        columns = zip(*samples, strict=True)
+        stacks = [library_of(x[0]).stack(x) if len(x) > 1 else x[0][None] for x in columns]
         assert self.conditions
         places = stacks.pop() if self.conditions.mapped else None
         context = self.conditions.at(self.starts[picks].tolist(), places, self.window)
@@ -1939,11 +1970,13 @@ class MarginLoader(Loader):
         xp = library_of(x)  # on a CPU, torch would start a second team of threads here
         middle = [slice(0 if wrap else self.margin, None) for wrap in self.wraps]
         given = x[: self.fields["input"].channels, *middle][:, *map(slice, self.size)]
-        y = xp.where(xp.isnan(given).all(0), math.nan, y)
+        unseen = xp.isnan(given).all(0)
+        if xp is torch or unseen.any():
+            y = xp.where(unseen, math.nan, y)
         for axis, along in enumerate(cells):  # what only fills the stride does not count
             inside = np.sum(along < self.grid[axis] + cfg.wraps[axis] * along[0])
             y.swapaxes(0, axis + 1)[inside:] = math.nan
-        x = xp.where(xp.isnan(x), 0, x)
+        x[xp.isnan(x)] = 0
         axes = self.swap_axes(rng) if augment else np.arange(cfg.ndim)
         if augment:
             x = turn(x, self.vectors["input"], axes, signs)

@@ -260,6 +260,10 @@ def test_the_calendar_neighbours_and_windows_know_of_gaps():
     )
     assert "gaps in time" in call("train_score", "predict", input="x.npy", status=2).err
 
+    convert("x.npy --dates 1999-07-02/365D --calendar --drift 2000 2002 --output years.npy")
+    np.testing.assert_allclose(
+        np.load("years.npy")[:, 2], [2000, 2000.5, 2001.5, 2002, 2002], atol=0.01
+    )
     convert("x.npy --dates 2000-01-01T06/3h --calendar --output hours.npy")
     np.testing.assert_allclose(np.load("hours.npy")[::2], [[1, 0], [0, -1], [-1, 0]], atol=1e-6)
 

@@ -172,8 +172,11 @@ def regular(text: str, count: int) -> Array:
         raise InputError(f"--dates {text}: {error}; write it as 2019-03-01T12/1h") from None
 
 
-def calendar_features(times: Array) -> dict[str, Array]:
-    """The sine and cosine of the day of the year and of the hour, without what does not vary."""
+def calendar_features(times: Array, drift: list[float] | None = None) -> dict[str, Array]:
+    """The sine and cosine of the day of the year and of the hour, without what does not vary.
+
+    With `drift`, then the year, held between those two.
+    """
     require(is_dated(times), "--calendar needs dates, and these samples have none")
     clock = xr.DataArray(times).dt
     seconds = (3600 * clock.hour + 60 * clock.minute + clock.second).values
@@ -185,5 +188,8 @@ def calendar_features(times: Array) -> dict[str, Array]:
         if np.ptp(turn):
             features[f"sin_{name}"] = np.sin(2 * np.pi * turn)
             features[f"cos_{name}"] = np.cos(2 * np.pi * turn)
+    if drift:
+        require(drift[0] <= drift[1], "--drift takes the first year, and then the last")
+        features["year"] = (clock.year.values + turns["day"]).clip(*drift)
     require(features, "--calendar: neither the day of the year nor the hour varies; leave it out")
     return features

@@ -77,6 +77,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--to-units", nargs="+", default=[], metavar="NAME=UNITS", help="as in pr=mm/day")
     add("--neighbours", type=int, default=0, metavar="N", help="add N steps before and after")
     add("--calendar", action="store_true", help="also write NAME.calendar.npy: season and hour")
+    add("--drift", type=float, nargs=2, metavar="YEAR", help="and the year, held between these")
     add("--dates", metavar="START/STEP", help="of a .npy file, for its --calendar alone")
 
     add = parser.add_argument_group("what a file does not say in CF's way").add_argument

@@ -177,12 +177,15 @@ def calendar_alone(args: argparse.Namespace) -> None:
     count = sum(len(common.open_array(str(path))) for path in args.files)
     times = clocks.regular(args.dates, count)
     dates = describe_times(times, clocks.step_of(times))
-    write_calendar(args.output, clocks.calendar_features(times), np.arange(count), dates)
+    write_calendar(
+        args.output, clocks.calendar_features(times, args.drift), np.arange(count), dates
+    )
 
 
 def to_npy(args: argparse.Namespace) -> None:
     require(args.output, "give --output FILE.npy, or with --split a folder")
     require(args.coarsen >= 1 and args.neighbours >= 0, "--coarsen starts at 1, --neighbours at 0")
+    require(args.calendar or not args.drift, "--drift goes with --calendar")
     series, times, grid = gather(args)
     splits = {args.output: np.arange(len(times))}
     if args.split:
@@ -193,7 +196,7 @@ def to_npy(args: argparse.Namespace) -> None:
             clocks.warn(f"{a} and {b} share {shared} samples")
     for path in splits:
         common.require_spared(path.with_suffix(".coords.nc"), list(map(str, args.files)))
-    features = clocks.calendar_features(times) if args.calendar else {}
+    features = clocks.calendar_features(times, args.drift) if args.calendar else {}
     counts = [each.read(np.arange(1), args).shape[1] for each in series.values()]
     starts = np.cumsum([0, *counts]).tolist()
     own = next(iter(series.values())).steps[0].variable  # one date has no step, but its file may
