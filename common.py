@@ -1420,7 +1420,8 @@ def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
     """Fit y = gain x + offset + scale ε, each a polynomial: (terms, 3), with the log of the scale.
 
     `moments` (N, 3, 3) are each sample's mean products of (x, 1, y). The degree is the one with
-    which the samples best predict each other, as a higher one would only add noise.
+    which the samples best predict each other. Unless that halves the squared error, it is 0:
+    a faint trend may be chance, and is better left to the network.
     """
     present = ~moments[:, 0, 0].isnan()
     moments = moments[present]
@@ -1437,7 +1438,9 @@ def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
             total += float(_squared_misfits(found[:, :2], moments[out]).log().sum())
         return total
 
-    size = min(sizes, key=held_out_error) if len(sizes) > 1 else 1
+    errors = {size: held_out_error(size) / count for size in sizes} if len(sizes) > 1 else {1: 0.0}
+    size = min(errors, key=errors.__getitem__)
+    size = size if errors[size] < errors[1] - math.log(2) else 1
     return F.pad(_fit_trends(terms[:, :size], moments), (0, 0, 0, most - size))
 
 

@@ -92,3 +92,23 @@ def iberia(_: Path) -> dict[str, Any]:
             keys = {"members": MEMBERS, "parameters": load("ncep/valid.calendar")}
             figures[name] = scores(script.generate(script.load(cfg.run_dir), now, **keys), truth)
     return figures
+
+
+def correction(_: Path) -> dict[str, Any]:
+    """Near-surface temperature, in K, before and after tools/debias.py."""
+
+    def monthly(name: str) -> tuple[Array, Array]:
+        """Each cell's mean in each month, and over all."""
+        path = FOLDER / f"{name}.npy"
+        x = common.open_array(str(path))[:, 1].astype(float)
+        months = np.array([date[5:7] for date in common.read_description(path)["times"]])
+        return np.array([x[months == month].mean(0) for month in sorted(set(months))]), x.mean(0)
+
+    reference = monthly("ncep/train")[0]
+    figures = {}
+    for title, suffix in {"raw": "", "corrected": "_corrected"}.items():
+        by_month, past = monthly(f"historical{suffix}")
+        future = monthly(f"rcp85{suffix}")[1]
+        figures[title] = {"largest_monthly_bias": np.nanmax(abs(by_month - reference))}
+        figures[title]["mean_warming"] = np.nanmean(future - past)
+    return figures

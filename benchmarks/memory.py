@@ -1,4 +1,4 @@
-"""The peak memory of training."""
+"""The peak memory of training, and of the tools."""
 
 import contextlib
 import multiprocessing
@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.peers import peer
+from benchmarks.sooner import ROOT
 from benchmarks.speed import drive, experiment, on_random_data, turn
 
 
@@ -60,3 +62,29 @@ def memory(folder: Path) -> dict[str, float]:
         train = f"train_data=x.npy run_dir=run{count} crop=32 widths=[16,32] samples=4000"
         peaks.append(peak_anonymous([sys.executable, script, *train.split()], folder) / 2**20)
     return {"mib_for_100_mib": peaks[0], "mib_for_1000_mib": peaks[1], "ratio": peaks[1] / peaks[0]}
+
+
+def tools(folder: Path) -> dict[str, list[float]]:
+    """MiB of anonymous memory, for a NetCDF file of 50 MiB and for one of 500."""
+    xarray = peer("xarray")
+    commands = {
+        "convert": "convert x.nc --variables pr --output x.npy",
+        "regrid": "convert x.nc --variables pr --onto grid.nc --to-units pr=mm/h --output y.npy",
+        "back": "convert x.npy --like x.npy --output back.nc",
+        "debias": "debias --reference x.npy --historical x.npy --transform log --output z.npy",
+        "evaluate": "evaluate --truth y.npy --pred y.npy",
+    }
+    peaks: dict[str, list[float]] = {name: [] for name in commands}
+    for count in (200, 2000):
+        coords = {"time": xarray.date_range("2000", periods=count)}
+        coords |= {"lat": np.linspace(30, 60, 256), "lon": np.linspace(0, 30, 256)}
+        values = np.random.default_rng(0).random((count, 256, 256), np.float32)
+        rain = xarray.DataArray(values, coords, name="pr", attrs={"units": "mm/day"})
+        rain.to_netcdf(folder / "x.nc")
+        rain[:, 2::5, 2::5].to_netcdf(folder / "grid.nc")
+        (folder / "back.nc").unlink(missing_ok=True)
+        for name, command in commands.items():
+            tool, *words = command.split()
+            launch = [sys.executable, str(ROOT / f"tools/{tool}.py"), *words]
+            peaks[name].append(peak_anonymous(launch, folder) / 2**20)
+    return peaks

@@ -283,7 +283,7 @@ D,9,41,1990-01-02,9
 )
 def test_stations_become_sparse_observations(saved):
     series([0, 0]).to_netcdf("grid.nc")
-    Path("s.csv").write_bytes(saved.replace(";V", ";v").encode())
+    Path("s.csv").write_bytes(saved.encode())
     assert "1 of v's 4 points" in convert("s.csv --variables v --onto grid.nc --output x.npy").err
     expected = np.full((2, 1, 3, 2), np.nan)
     expected[0, 0, 0, 0] = 2

@@ -11,6 +11,7 @@ Speed, on random data of each experiment's shape:
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
     memory       training's anonymous memory against the size of the data
+    tools        the same for convert, debias and evaluate
 
 Beside the first release, on the demo data:
     sooner       time to its held-out error
@@ -31,6 +32,7 @@ Skill:
 
 Conditioning:
     iberia       the runs fields_iberia and score_iberia, beside analogues and regression
+    correction   the Iberian study's corrected temperatures: their monthly bias, and their warming
     cosmologies  the runs fields_cosmologies*, beside the Zel'dovich approximation
     holes        a posterior with holes in its input, against the exact one
     finetune     init_from, beside training from scratch
@@ -56,8 +58,8 @@ import torch
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from benchmarks.conditioning import cosmologies, darcy, finetune, geography, holes, hourly
 from benchmarks.gpu import gpu
-from benchmarks.iberia import iberia
-from benchmarks.memory import activations, memory
+from benchmarks.iberia import correction, iberia
+from benchmarks.memory import activations, memory, tools
 from benchmarks.peers import quality, sampling, shortcuts
 from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
 from benchmarks.sooner import sooner
@@ -79,10 +81,10 @@ def hardware() -> dict[str, Any]:
 
 
 def main() -> None:
-    speed = (throughput, published, gpu, pipeline, loading, ranks, activations, memory)
+    speed = (throughput, published, gpu, pipeline, loading, ranks, activations, memory, tools)
     beside = (sooner, quality, sampling, shortcuts, darcy)
     skill = (wiener, rain, boxes, superres, t2m, bands)
-    conditioned = (iberia, cosmologies, holes, finetune, hourly, geography)
+    conditioned = (iberia, correction, cosmologies, holes, finetune, hourly, geography)
     every: Any = (*speed, *beside, *skill, *conditioned)
     benchmarks = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(
@@ -98,9 +100,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(sys.stderr),
     ):
-        figures = json.dumps(
-            benchmarks[args.name](Path(folder)) | {"hardware": hardware()}, indent=2
-        )
+        measured = benchmarks[args.name](Path(folder)) | {"hardware": hardware()}
+    figures = json.dumps(measured, indent=2, default=float)
     print(figures)
     if args.json:
         args.json.write_text(figures + "\n")

@@ -44,8 +44,9 @@ def draw(path: Path, change: Array, titles: list[str], about: Description) -> No
     for axes, image, title in zip(panels, change, titles, strict=True):
         both_signs = np.nanmin(image) < 0 < np.nanmax(image)
         most = np.nanmax(abs(image))
+        one_sign = "YlOrRd" if np.nanmin(image) >= 0 else "YlOrBr_r"
         colours = (
-            {"cmap": "BrBG", "vmin": -most, "vmax": most} if both_signs else {"cmap": "YlOrRd"}
+            {"cmap": "BrBG", "vmin": -most, "vmax": most} if both_signs else {"cmap": one_sign}
         )
         figure.colorbar(axes.imshow(image, **style | colours), shrink=0.8)
         axes.set(title=f"Change of {title}")

@@ -68,6 +68,8 @@ def read_stations(path: Path) -> xr.Dataset:
     for name, message in errors.items():
         dataset[name] = (("time", "station"), [[0] * len(places)] * dataset.sizes["time"])
         dataset[name].encoding["error"] = message
+    for name in list(map(str, dataset)):  # spreadsheets capitalize headers
+        dataset[name.lower()] = dataset.get(name.lower(), dataset[name])
     north = ("station", places.get_level_values(0), {"units": "degrees_north"})
     east = ("station", places.get_level_values(1), {"units": "degrees_east"})
     return dataset.assign_coords(lat=north, lon=east, time=dataset["time"].values)
