@@ -1261,6 +1261,7 @@ def fit_normalization(cfg: Any, role: str, fields: Fields) -> Normalization:
 
 def _recheck(cfg: Any, norm: Normalization, fields: Fields) -> Normalization:
     """Refuse data that has changed under a run, or if the user insists, keep the model's scales."""
+    fields.shared = False  # a node with its own copy of the files may be the only one here
     now = norm.refit(fields)
     if norm.checksums is None:
         facts = [np.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (norm, now)]

@@ -26,7 +26,7 @@ def jumps(means: Array, spreads: Array) -> list[int]:
     after = sizes[::-1].cumsum()[-2::-1] / count[::-1]
     with np.errstate(divide="ignore", invalid="ignore"):
         contrast = np.nan_to_num(abs(np.log(before / after)), posinf=0)
-    contrast *= np.minimum(count, count[::-1]) >= 20  # a few days may well be dry
+    contrast *= np.minimum(count, count[::-1]) >= max(20, len(rows) / 10)  # a spell may well be dry
     shifted[contrast.argmax()] |= contrast.max() > np.log(20)
     return list(rows[1:][shifted].tolist())
 
