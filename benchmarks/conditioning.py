@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -98,39 +99,37 @@ def holes(folder: Path) -> dict[str, Any]:
 
 
 def finetune(folder: Path) -> dict[str, Any]:
-    """The held-out loss by a run's steps: from scratch, and from a model that knew less."""
+    """Held-out errors by a run's steps: from scratch, and from a model that knew less."""
 
-    def final_loss(script: Any, cfg: Any, title: str, **changes: Any) -> float:
-        changes |= {"run_dir": str(folder / f"{cfg.script}_{title}"), "warmup": 10}
-        trained(script, dataclasses.replace(cfg, **changes))
-        log = common.read_log(Path(changes["run_dir"], "metrics.jsonl").read_bytes())
-        return float(log[-1]["valid_loss"])
-
-    def ladder(script: Any, cfg: Any, parent: str, most: int) -> dict[str, Any]:
-        scratch = {most: final_loss(script, cfg, "scratch", steps=most)}
-        lengths = (most // 8, most // 4)
-        tuned = {
-            n: final_loss(script, cfg, f"{n}", steps=n, init_from=parent, lr=cfg.lr / 4)
-            for n in lengths
-        }
-        return {"from_scratch": scratch, "fine_tuned": tuned}
+    def short_run(script: Any, cfg: Any, **changes: Any) -> tuple[Any, float]:
+        run_dir = tempfile.mkdtemp(dir=folder)
+        model, _ = trained(script, dataclasses.replace(cfg, run_dir=run_dir, warmup=10, **changes))
+        return model, common.read_log(Path(run_dir, "metrics.jsonl").read_bytes())[-1]["valid_loss"]
 
     script, fiducial = experiment("fields")
     common.require(Path(fiducial.run_dir).exists(), "first run ./run.sh fields")
     wider = experiment("fields_cosmologies")[1]
-    keys = [f"{split}_{role}" for split in ("train", "valid") for role in ("input", "parameters")]
-    data = {key: getattr(wider, key) for key in keys}
-    data |= {
-        key: {"path": getattr(wider, key), "channels": [0, 1, 2]}
-        for key in ("train_data", "valid_data")
-    }
-    figures = {
-        "fields": ladder(script, dataclasses.replace(fiducial, **data), fiducial.run_dir, 200)
-    }
+    data = {}
+    for split in ("train", "valid"):
+        data |= {key: getattr(wider, key) for key in (f"{split}_input", f"{split}_parameters")}
+        data[f"{split}_data"] = {"path": getattr(wider, f"{split}_data"), "channels": [0, 1, 2]}
+    cfg = dataclasses.replace(fiducial, **data)
+    tuning = {"init_from": fiducial.run_dir, "lr": cfg.lr / 4}
+    fields = {"from_scratch": {200: short_run(script, cfg, steps=200)[1]}}
+    fields["fine_tuned"] = {n: short_run(script, cfg, steps=n, **tuning)[1] for n in (25, 50)}
 
     script, cfg = experiment("gan")
-    final_loss(script, cfg, "pair", sensors={name: cfg.sensors[name] for name in "ab"})
-    return figures | {"gan": ladder(script, cfg, str(folder / f"{cfg.script}_pair"), 200)}
+    parent, _ = short_run(script, cfg, sensors={name: cfg.sensors[name] for name in "ab"})
+    scenes = {name: np.load(sensor["valid_data"]) for name, sensor in cfg.sensors.items()}
+    gan: dict[str, Any] = {"from_scratch": {}, "fine_tuned": {}}
+    for steps in (25, 50, 100):
+        for title, start in {"from_scratch": None, "fine_tuned": parent.cfg.run_dir}.items():
+            model, loss = short_run(script, cfg, steps=steps, init_from=start)
+            gan[title][steps] = {"valid_loss": loss}
+            for source, target in ("ab", "cb", "ac"):
+                found = script.generate(model, scenes[source], source=source, target=target)
+                gan[title][steps][f"{source}_to_{target}"] = abs(found - scenes[target]).mean()
+    return {"fields": fields, "gan": gan}
 
 
 def hourly(folder: Path) -> dict[str, Any]:

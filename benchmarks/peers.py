@@ -284,9 +284,11 @@ def shortcuts(_: Path) -> dict[str, Any]:
     figures: dict[str, Any] = {"conditional": {"spread_ratio": few["spread"] / many["spread"]}}
     figures["conditional"]["amplitude_error"] = abs(few["transfer"] / many["transfer"] - 1).max()
 
-    rain = np.load(experiment("score_mrms")[1].valid_data)[:32].astype(np.float64)
+    cfg = experiment("score_mrms")[1]
+    rain = np.load(cfg.valid_data)[:32].astype(np.float64)
     slow = {"sample_steps": 32, "solver_steps": 4, "sample_range": None}
-    for title, keys in {"guided, 32 levels of 4": slow, "guided, as shipped": {}}.items():
+    fast = {key: getattr(cfg, key) for key in slow}
+    for title, keys in {"guided, 32 levels of 4": slow, "guided, as shipped": fast}.items():
         figures[title] = drawn("score_mrms", grids.block_means(rain, 4), rain, members=4, **keys)
         del figures[title]["transfer"]
     return figures

@@ -216,11 +216,17 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
     return figures
 
 
+def in_full(folder: Path, name: str, *shape: int, **changes: Any) -> tuple[Any, Any]:
+    """With AdamW, as the plain loop has, and with every term of the GAN."""
+    script, cfg = on_random_data(folder, name, *shape, **changes, optimizer="AdamW")
+    weights = {k: v for k, v in vars(script.Settings()).items() if k.endswith("_weight")}
+    return script, dataclasses.replace(cfg, **weights)
+
+
 def throughput(folder: Path) -> dict[str, Any]:
-    """With AdamW in both loops, so that they do the same arithmetic."""
     figures = {}
     for name, shape in DEMOS.items():
-        figures[name] = race(*on_random_data(folder, name, *shape, optimizer="AdamW"), ROUNDS)
+        figures[name] = race(*in_full(folder, name, *shape), ROUNDS)
     return figures | (published(folder) if torch.cuda.is_available() else {})
 
 

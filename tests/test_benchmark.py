@@ -40,9 +40,7 @@ def test_a_published_size_builds_and_has_a_gradient_for_every_weight(name, monke
 def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch):
     monkeypatch.setattr(speed, "TURN", 0)
     monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
-    script, cfg = speed.on_random_data(
-        Path(), name, speed.DEMOS[name][0], 12, widths=[8], optimizer="AdamW"
-    )
+    script, cfg = speed.in_full(Path(), name, speed.DEMOS[name][0], 12, widths=[8])
     layouts, convolve = set(), getattr(torch.nn.functional, conv := f"conv{cfg.ndim}d")
 
     def watched(x, *args, **options):

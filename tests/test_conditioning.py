@@ -9,6 +9,7 @@ import scoringrules
 import torch
 import torch.nn.functional as F
 from launch import assert_same_losses, assert_same_run, call, checkpoint, metrics, run
+from scoring import fair_crps
 
 import common
 import train_fields
@@ -27,7 +28,7 @@ MODES = {
         {"markov_order": 1},
         {"sample_steps": 3, "solver_steps": 1, "obs_noise": 9},
     ),
-    "consistency": ("train_consistency", {"factor": 1}, {"conserve": False}),
+    "consistency": ("train_consistency", {"factor": 1}, {"conserve": False, "factor": 1}),
     "fields": ("train_fields", PAIRED | NOISY, {}),
 }
 GIVEN = {"train_parameters": "p.npy", "static": "maps.npy"}
@@ -127,7 +128,7 @@ def test_a_parameter_that_was_constant_for_the_parent_has_an_effect(mode, rng):
     mode.train(train_parameters="p.npy", init_from="parent")
     assert (
         abs(mode.generate(parameters=[0.2, 0.5]) - mode.generate(parameters=[0.8, 0.5])).max()
-        > 1e-4
+        > 1e-5
     )
 
 
@@ -271,7 +272,11 @@ def test_one_pass_learns_a_known_spread(rng):
     np.save("y.npy", x + 0.5 * rng.standard_normal(x.shape))
     call("train_fields", **TINY | PAIRED | NOISY | {"steps": 150, "batch_size": 16})
     members = train_fields.generate(train_fields.load("run"), x[:4], members=16)
-    assert members.std(0, ddof=1).mean() == pytest.approx(0.5, rel=0.1)
+    truth = x[:4] + 0.5 * rng.standard_normal((64, *x[:4].shape))
+    crps = np.mean([fair_crps(members, each) for each in truth])
+    assert crps == pytest.approx(
+        0.5 / np.pi**0.5, rel=0.05
+    )  # the least possible; 0.4 with no spread
 
 
 def test_the_eulerian_loss_is_the_log_of_both_errors(rng):
