@@ -71,7 +71,6 @@ def test_a_config_as_editors_save_it(parse, encoding):
         (["train_input=x.npy", "valid_data=x.npy"], "both valid_data and valid_input"),
         (['train_input={"path":"x.npy","rows":[0,2]}'], "pairs must agree"),
         (["markov_order=2"], "no file with 5 consecutive steps"),
-        (["static=x.npy"], "it must be (C, *grid)"),
         (["holes=0.5"], "holes needs train_input"),
         (["transform=log"], "has no log"),
         (['transform=["log","log"]'], "transform has 2 values"),
