@@ -46,6 +46,7 @@ def wiener(folder: Path) -> dict[str, float]:
     train = (
         "train_data=x.npy train_input=y.npy periodic=true augment=true widths=[32,32] steps=3000"
     )
+    train += " optimizer=AdamW"
     start = time.monotonic()
     subprocess.run([*SCORE, *train.split()], cwd=folder, check=True, stdout=sys.stderr)
     seconds = time.monotonic() - start
@@ -223,6 +224,7 @@ def t2m(folder: Path) -> dict[str, Any]:
         "crop": None,
     }
     flat |= {"factor": 4, "patch": 4, "widths": [64], "batch_size": 8, "criterion": "L1Loss"}
+    flat |= {"optimizer": "AdamW", "lr": 0.003}
     for adversarial in (False, True):
         changes = (
             files | flat | {"adversarial": adversarial, "run_dir": str(folder / str(adversarial))}

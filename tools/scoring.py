@@ -87,7 +87,7 @@ def pooled_moments(members: Array, truth: Array, side: int) -> Array:
 
 
 def fraction_sums(members: Array, truth: Array, side: int) -> Array:
-    """For the fractions skill score of events (Roberts & Lean 2008): its error and its worst."""
+    """For the fractions skill score of events: its error and its worst."""
     sides = [min(side, n) for n in truth.shape]
     ours = local_means(members.astype(np.float32), sides)
     true = local_means(truth.astype(np.float32), sides)
