@@ -109,7 +109,7 @@ def finetune(folder: Path) -> dict[str, Any]:
     script, fiducial = experiment("fields")
     common.require(Path(fiducial.run_dir).exists(), "first run ./run.sh fields")
     wider = experiment("fields_cosmologies")[1]
-    data = {}
+    data: dict[str, Any] = {}
     for split in ("train", "valid"):
         data |= {key: getattr(wider, key) for key in (f"{split}_input", f"{split}_parameters")}
         data[f"{split}_data"] = {"path": getattr(wider, f"{split}_data"), "channels": [0, 1, 2]}

@@ -56,6 +56,7 @@ HALVES = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 10.0}
             "",
             [65529, np.nan],
         ),
+        ([1e20, 3], {"missing_value": 1e20}, "", [np.nan, 3]),
         ([-20, 0], HALVES | {"add_offset": 9.9}, "", [0, 9.9]),
         ([-1e-10, -1], {"units": "kg m-2 s-1", "standard_name": "precipitation_flux"}, "", [0, -1]),
     ],
@@ -122,6 +123,14 @@ def test_points_are_no_grid():
     [
         ([19991231, 20000101], {"units": "day as %Y%m%d.%f"}, ["1999-12-31", "2000-01-01"]),
         ([11.5, 12.5], {"units": "months since 1990-01-01"}, ["1990-12", "1991-01"]),
+        ([0, 1], {"units": "months since 1990-01-31"}, ["1990-01", "1990-02"]),
+        ([199012, 199101], {"units": "month as %Y%m.%f"}, ["1990-12", "1991-01"]),
+        (
+            [0, 864 * 10**11],
+            {"units": "nanoseconds since 1990-01-01"},
+            ["1990-01-01", "1990-01-02"],
+        ),
+        (["1990-01-02", "1990-01-01"], {"units": ""}, ["1990-01-01", "1990-01-02"]),
         ([0, 1], {"units": "days since 2400-02-28"}, ["2400-02-28", "2400-02-29"]),
         ([58, 59], {"calendar": "360_day"}, ["1990-02-29", "1990-02-30"]),
         (np.float32([1, 2]) / 24, {}, ["1990-01-01T01:00:00", "1990-01-01T02:00:00"]),
@@ -348,7 +357,7 @@ def test_files_that_do_not_belong_together_are_refused_where_they_meet(meeting):
         changes, message = UNLIKE[kind]
         pair("y", **changes)
         assert message in MEETINGS[meeting](status=2).err, kind
-    pair("y", "first", "second", units="kelvin", times=[0.5, 1.5, 2.5])
+    pair("y", "first", "second", units="deg K", times=[0.5, 1.5, 2.5])
     MEETINGS[meeting]()
 
 

@@ -15,6 +15,7 @@ import xarray as xr
 from common import Array, InputError, require
 
 DAY = 86400
+ISO_DATE = r"\d{4}-\d\d-\d\d([ T_]\d\d(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d:?\d\d)?)?"
 GREGORIAN = ("standard", "gregorian", "proleptic_gregorian")
 
 
@@ -38,13 +39,16 @@ def _from_number(number: float, units: str, calendar: str) -> Any:
     if units.startswith("day as"):
         start = cftime.datetime(whole // 10000, whole // 100 % 100, whole % 100, calendar=calendar)
         return start + datetime.timedelta(days=number - whole)
+    if units.startswith("month as"):
+        return cftime.datetime(whole // 100, whole % 100, 15, calendar=calendar)
     unit, _, origin = units.partition(" since ")
     first = cftime.num2date(0, f"days since {origin}", calendar)
     months = 12 if unit.startswith("year") else 1
 
     def after(count: int) -> Any:
         year, month = divmod(12 * first.year + first.month - 1 + count * months, 12)
-        return first.replace(year=year, month=month + 1)
+        start = first.replace(year=year, month=month + 1, day=1)
+        return start.replace(day=min(first.day, start.daysinmonth))
 
     return after(whole) + (after(whole + 1) - after(whole)) * (number - whole)
 
@@ -52,7 +56,10 @@ def _from_number(number: float, units: str, calendar: str) -> Any:
 def decode(numbers: Array, units: str, calendar: str) -> Array:
     """To the second, and with one name for the Gregorian calendar, so that files compare."""
     calendar = calendar.lower()
-    if re.match(r"day as %Y%m%d|(month|year)s? since", units):
+    if units.startswith("nanoseconds"):  # as xarray may write
+        numbers = numbers / 1e9
+        units = units.removeprefix("nano")
+    if re.match(r"day as %Y%m%d|month as %Y%m|(month|year)s? since", units):
         dates = [_from_number(float(number), units, calendar) for number in numbers.flat]
     else:
         dates = cftime.num2date(numbers.ravel(), units, calendar)
@@ -79,8 +86,13 @@ def decode_times(dataset: xr.Dataset, where: object, calendar: str | None) -> xr
         dates = from_text(dataset["Times"].values.astype(str))
         return dataset.assign_coords({dataset["Times"].dims[0]: dates}).drop_vars("Times")
     for name, clock in list(dataset.coords.items()):
+        if clock.dtype.kind in "SUO" and clock.ndim == 1 and clock.size:
+            texts = clock.values.astype(str)
+            fresh = not hasattr(clock.values[0], "calendar")
+            if fresh and all(re.fullmatch(ISO_DATE, text) for text in texts):
+                dataset = dataset.assign_coords({name: (clock.dims, from_text(texts))})
         units = str(clock.attrs.get("units", ""))
-        if not re.search(r"\bsince\b|^day as ", units) or clock.dtype.kind not in "iuf":
+        if not re.search(r"\bsince\b|^(day|month) as ", units) or clock.dtype.kind not in "iuf":
             continue
         own = calendar or str(clock.attrs.get("calendar", "standard"))
         require(np.isfinite(clock.values).all(), f"{where}: {name} has a missing time")

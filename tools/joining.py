@@ -94,7 +94,7 @@ def _require_one_variable(name: str, found: dict[Path, DataArray]) -> None:
 def _require_one_clock(name: str, times: dict[Path, Array]) -> None:
     calendars = {getattr(each[0], "calendar", "no"): path for path, each in times.items()}
     found = " and ".join(f"{calendar} calendar in {path}" for calendar, path in calendars.items())
-    require(len(calendars) == 1, f"{name} has the {found}; convert them apart")
+    require(len(calendars) == 1, f"{name} has {found}; convert them apart")
     steps = [(clocks.step_of(each), path) for path, each in times.items() if len(each) > 2]
     if steps and "no" not in calendars:
         (short, one), (long, other) = min(steps), max(steps)
@@ -116,6 +116,8 @@ def find_steps(
         time = variable.encoding["time"]
         clock = len(steps) + np.arange(variable.sizes.get(time, 1))
         if time in variable.coords and axis_of(variable, time) == "T":
+            text = f"{time} in {path} is text, but not dates such as 2001-12-31T18:00"
+            require(not isinstance(variable[time].values.flat[0], str | bytes), text)
             clock = variable[time].values.ravel()
         times[path] = np.sort(clock)
         for position, when in enumerate(clock):

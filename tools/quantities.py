@@ -1,6 +1,7 @@
 """Units, by UDUNITS, with water as a mass or as a depth."""
 
 import functools
+import re
 from typing import Any
 
 import cf_units
@@ -17,7 +18,7 @@ def parse(units: str) -> Any:
     """None for what UDUNITS does not know."""
     try:
         with cf_units.suppress_errors():
-            unit = cf_units.Unit(units)
+            unit = cf_units.Unit(re.sub(r"^(deg|degrees?) ", r"\1_", units))
     except ValueError:
         return None
     return None if unit.is_unknown() or unit.is_no_unit() else unit

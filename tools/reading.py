@@ -224,6 +224,7 @@ def _mask(x: Array, variable: DataArray, missing: list[float]) -> Array:
         kind = np.dtype(f"u{kind.itemsize}")
 
     fills: list[Any] = [UNWRITTEN]
+    fills += np.ravel(encoding.get("missing_value", [])).tolist()  # it may be of another type
     if kind.kind == "i" and kind.itemsize > 1 and "_FillValue" not in encoding:
         fills.append(netCDF4.default_fillvals[kind.str[1:]])
     bad = np.isin(stored.astype(np.float32), np.array([*fills, *missing], np.float32))
