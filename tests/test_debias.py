@@ -105,7 +105,7 @@ def test_seasons_are_corrected_as_xsdba_does(rng, transform, group, window):
     grouper = xsdba.Grouper("time.month" if window == 1 else "time.dayofyear", window=window)
     kind = "*" if transform == "log" else "+"
     trained = xsdba.QuantileDeltaMapping.train(obs, past, nquantiles=100, group=grouper, kind=kind)
-    theirs = trained.adjust(future, interp="nearest").transpose("time", ...).values
+    theirs = trained.adjust(future, interp="nearest").transpose(*future.dims).values
     ours = correct_dated("--transform", transform, "--group", group)
     # xsdba has only 100 quantiles, and with a window it ranks a value among its own day's ten.
     assert np.median(abs(ours - theirs)) < (0.05 if window == 1 else 0.3)
