@@ -34,7 +34,7 @@ import uuid
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
@@ -57,7 +57,7 @@ PAUSE = 60  # seconds between lines of progress in a batch log
 CROP_TRIES = 100  # for one that is not all missing
 SLAB = 2**22  # values that a pass over the data holds at once
 OPEN_FILES = 16  # of a source, as each map holds a file descriptor
-ORDER, TRAIN, VALID, PREDICT = range(4)  # independent streams of random numbers
+ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
 
 Array = NDArray[Any]
 Count = Annotated[int, "a whole number from 1 to 1e15", lambda value: 1 <= value <= 10**15]
@@ -67,6 +67,7 @@ FewOrZero = Annotated[int, "a whole number from 0 to 1024", lambda value: 0 <= v
 Natural = Annotated[int, "a whole number from 0 to 2^64 - 1", lambda value: 0 <= value < 2**64]
 Positive = Annotated[float, "a number above 0", lambda value: value > 0]
 NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
+Share = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
 Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
 Transform = Literal["none", "log"]
 Source = str | dict[str, Any] | tuple[str | dict[str, Any], ...]
@@ -461,8 +462,10 @@ def compile_network(network: nn.Module) -> Callable[..., Any]:
 def choose_dtype(cfg: Any, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native_bf16 = torch.cpu._is_avx512_bf16_supported()
+    else:  # without AMX, Intel's bf16 is slower than its fp32; only AMD has SSE4a
+        cpu = torch.cpu.get_capabilities()
+        fast = cpu.get("amx_bf16") or cpu.get("sse4a")
+        native_bf16 = bool(fast) and torch.cpu._is_avx512_bf16_supported()
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     return dtypes.get(cfg.precision, torch.bfloat16 if native_bf16 else torch.float32)
 
@@ -605,6 +608,14 @@ def natural_order(path: str) -> list[int | str]:
 
 def library_of(x: Array | Tensor) -> Any:
     return torch if isinstance(x, Tensor) else np
+
+
+def beside(x: Array | Tensor, array: Array) -> Any:
+    """`array` as `x` is: for a tensor, one on its device, and of its precision."""
+    if not isinstance(x, Tensor):
+        return array
+    values = torch.from_numpy(array)
+    return values.to(x.device, x.dtype if values.is_floating_point() else None, non_blocking=True)
 
 
 def _to_numpy(x: Array | Tensor) -> Array:
@@ -863,6 +874,35 @@ class Fields:
         return starts
 
 
+class Coarsened(Fields):
+    """The block means of other fields, over the cells that are known."""
+
+    def __init__(self, fine: Fields, factor: int) -> None:
+        uneven = f"{fine.name} has the grid {fine.grid}, which factor={factor} does not divide"
+        require(not any(side % factor for side in fine.grid), f"{uneven}; trim it")
+        vars(self).update(vars(fine))
+        self.fine = fine
+        self.blocks = Blocks(factor)
+        self.name = f"{fine.name} in block means"
+        self.grid = tuple(side // factor for side in fine.grid)
+        self.shape = (len(self), self.channels, *self.grid)
+
+    def read(self, row: Any, cells: Any = None, device: Any = None) -> Any:
+        if not isinstance(cells, Sequence):
+            first, *others = map(np.arange, self.grid)
+            cells = [first[cells or slice(None)], *others]
+        within = np.arange(self.blocks.factor)
+        fine = [np.add.outer(along * len(within), within).ravel() for along in cells]
+        x = self.fine.read(row, fine, device)[None]
+        xp = library_of(x)
+        counts = self.blocks.sums(xp.where(xp.isnan(x), 0.0, 1.0))
+        return (self.blocks.sums(xp.nan_to_num(x)) / xp.where(counts > 0, counts, math.nan))[0]
+
+    def slabs(self) -> list[slice]:
+        depth = max(self.fine.slabs()[0].stop // self.blocks.factor, 1)
+        return [slice(start, start + depth) for start in range(0, self.grid[0], depth)]
+
+
 class _Differentiable(Fields):
     """A tensor's samples, read as tensors, so that gradients reach it."""
 
@@ -918,6 +958,18 @@ def open_fields(
     if split == "train" and getattr(cfg, "static", None) is not None:
         fields["static"] = open_static(cfg, data.grid)
         require_alike(data.description, fields["static"].description, "place")
+    return fields
+
+
+def open_pairs(cfg: Any, split: str, like: dict[str, Fields]) -> dict[str, Fields]:
+    """The targets and inputs of "train" or "valid"."""
+    coarsens = cfg.train_input is None and cfg.factor > 1 and cfg.alignment == "centre"
+    for key in (f"{split}_data", f"{split}_input")[: 1 if coarsens else 2]:
+        require(getattr(cfg, key) is not None, f"{key} is not set; give {key}=FILE")
+    require(coarsens or not cfg.conserve, "conserve needs a factor, and train_input=null")
+    fields = open_fields(cfg, split, like, cfg.factor)
+    if "input" not in fields:
+        fields["input"] = Coarsened(fields["data"], cfg.factor)
     return fields
 
 
@@ -1121,6 +1173,18 @@ class Normalization:
     def grid(self) -> tuple[int, ...]:
         return self.never_seen.shape[1:]
 
+    @property
+    def floor(self) -> Array:
+        """What a log variable is scaled about: 0 for rain, but -log_epsilon for an overdensity."""
+        signed = self.log & (self.minimum < -1e-3 * self.epsilon)
+        return np.where(signed, -(1 - 1e-6) * self.epsilon, 0)
+
+    @property
+    def unit(self) -> Array:
+        """One normalized unit in physical ones. For a log variable that is at its typical mean."""
+        typical = np.exp(self.log * (self.mean + self.std**2 / 2))
+        return np.where(self.std > 0, typical * self.std, np.inf)  # a constant counts for nothing
+
     def _extreme(self, fields: Fields, channel: int, upper: bool) -> str:
         value = (self.maximum if upper else self.minimum).flat[channel]
         where = fields.describe(self.extreme_rows[int(upper), channel], channel)
@@ -1198,6 +1262,11 @@ class Normalization:
         if self.log.any():
             x = xp.where(log, xp.maximum(xp.exp(x * log) - epsilon, floor), x)
         return x.float() if xp is torch else x.astype(np.float32)
+
+    def decode_safely(self, x: Tensor) -> Tensor:
+        """For a loss: a log variable stops at 100 times its maximum, long before it overflows."""
+        ceiling = self.encode(self.maximum) + math.log(100) / self.std.clip(1e-30)
+        return self.decode(x.minimum(beside(x, np.where(self.log, ceiling, np.inf))))
 
     def moments(self, fields: Fields) -> tuple[Tensor, Tensor]:
         """The mean and covariance of the normalized channels, over many samples' whole cells."""
@@ -1351,7 +1420,7 @@ def normalize(
 
 def require_like_parent(cfg: Any, keys: Collection[str], parent: dict[str, Any]) -> None:
     """For `init_from`: of the `keys`, all that shape the weights must be the parent's."""
-    free = ("periodic", "optimizer", "adv")
+    free = ("periodic", "optimizer", "adv", "criterion")
     now = {key: getattr(cfg, key) for key in sorted(keys) if not key.startswith(free)}
     before = vars(settings_in(parent, type(cfg)))
     require_same(before, now, cfg.init_from, "match it or drop init_from")
@@ -1445,6 +1514,170 @@ def fit_trends(parameters: Tensor, moments: Tensor) -> Tensor:
     return F.pad(_fit_trends(terms[:, :size], moments), (0, 0, 0, most - size))
 
 
+# Sensors, which share the bands of one name
+
+Bands = dict[str, list[str]]  # of each sensor
+
+
+def all_bands(bands: Bands) -> list[str]:
+    """In order of first mention, which is that of a list of transforms."""
+    return list(dict.fromkeys(itertools.chain(*bands.values())))
+
+
+def band_vectors(cfg: Any, bands: Bands, name: str) -> Vectors:
+    """A sensor's vectors, as channels. A number that names no band is a place in `all_bands`."""
+    order = all_bands(bands)
+    lookup = {str(place): band for place, band in enumerate(order)} | {band: band for band in order}
+    vectors = [[lookup.get(str(band)) for band in vector] for vector in cfg.vectors]
+    used = list(itertools.chain(*vectors))
+    fits = all(len(vector) == cfg.ndim for vector in vectors) and len({*used} - {None}) == len(used)
+    require(fits, f"vectors must list {cfg.ndim} of {order} for each vector, and none twice")
+    own = [tuple(bands[name].index(b) for b in vector if b in bands[name]) for vector in vectors]
+    require({*map(len, own)} <= {0, cfg.ndim}, f"vectors: sensor '{name}' has only a part of one")
+    return tuple(vector for vector in own if vector)
+
+
+def pool_bands(cfg: Any, bands: Bands, fields: dict[str, Fields]) -> dict[str, Normalization]:
+    """Each band gets one mean and deviation, pooled over the sensors that have it."""
+    norms = {name: survey_sensor(cfg, bands, name, each) for name, each in fields.items()}
+    for band in all_bands(bands):
+        places = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
+        means, stds = np.array([(n.mean.flat[at], n.std.flat[at]) for n, at in places]).T
+        for norm, at in places:
+            norm.mean[at] = means.mean()
+            norm.std[at] = np.sqrt(np.mean(stds**2) + means.var())
+    for name, norm in norms.items():
+        norm.tie(band_vectors(cfg, bands, name))
+    return norms
+
+
+def inherit_band_scales(
+    cfg: Any, bands: Bands, norms: dict[str, Normalization], parent: Any
+) -> None:
+    """For `init_from`: a band that the parent knew keeps its scale, in a new sensor too."""
+    known: dict[str, tuple[Array, Array]] = {}
+    for name, norm in norms_in(parent).items():
+        own = parent["bands"][name]
+        changed = f"sensor '{name}' had the bands {own} in {cfg.init_from}"
+        require(bands.get(name, own) == own, f"{changed}; match them, or give it another name")
+        known |= {band: (norm.mean[at], norm.std[at]) for at, band in enumerate(own)}
+    for name, norm in norms.items():
+        scales = [
+            known.get(band, (norm.mean[at], norm.std[at])) for at, band in enumerate(bands[name])
+        ]
+        mean, std = map(np.stack, zip(*scales, strict=True))
+        norms[name] = rescaled(norm, mean, std, learnt=True)
+
+
+def renumbered(weights: dict[str, Tensor], before: Bands, now: Bands) -> dict[str, Tensor]:
+    """A parent's weights, under the places that its sensors now have. Others' are left out."""
+    places = {str(at): str(list(now).index(name)) for at, name in enumerate(before) if name in now}
+    moved = {}
+    for name, weight in weights.items():
+        kind, *rest = name.split(".")
+        count = 2 if kind == "skips" else 1  # of the sensors that it belongs to
+        if set(rest[:count]) <= set(places):
+            moved[".".join([kind, *map(places.__getitem__, rest[:count]), *rest[count:]])] = weight
+    return moved
+
+
+def survey_sensor(cfg: Any, bands: Bands, name: str, fields: Fields) -> Normalization:
+    """A sensor's own statistics."""
+    order = all_bands(bands)
+    each = f"one for each of {order}"
+    transforms = one_each(cfg.transform, len(order), "transform", each)
+    epsilons = one_each(cfg.log_epsilon, len(order), "log_epsilon", each)
+    own = [order.index(band) for band in bands[name]]
+    return Normalization.fit(fields, [transforms[at] for at in own], [epsilons[at] for at in own])
+
+
+def respond(response: Tensor, x: Tensor, known: Tensor, noise: Tensor) -> Tensor:
+    """The bands `x` as seen with another gain, offset, blur and noise, the rows of `response`."""
+    gain, offset, blur, deviation = response
+    for axis in [*range(1, x.ndim - 1)] * 2:  # diffusion, which stops at edges and missing cells
+        links = known.narrow(axis, 1, x.shape[axis] - 1) * known.narrow(axis, 0, x.shape[axis] - 1)
+        edge = torch.zeros_like(x.narrow(axis, 0, 1))
+        x = x + blur * (x.diff(dim=axis) * links).diff(dim=axis, prepend=edge, append=edge)
+    return x + gain * x + offset + deviation * noise
+
+
+def _texture(x: Tensor, like: Tensor) -> Tensor:
+    """For each scene (B, *grid, C), the first two moments of its cells and of their differences.
+
+    Each is whitened as those of `like` would be, and bounded, so that no rare cloud decides.
+    """
+    moments = []
+    for lag in (0, 1, 3):
+        own, other = (_differences(each, lag) for each in (x, like))
+        other = other[~other.isnan().any(-1)]
+        variances, components = torch.linalg.eigh(torch.atleast_2d(other.T.cov()))
+        w = (own - other.mean(0)) @ components * variances.clamp(min=1e-8).rsqrt()
+        w = F.pad(w * (1 + w.square().mean(-1, keepdim=True)).rsqrt(), (0, 1), value=1)
+        w = w.where(~w.isnan().any(-1, keepdim=True), 0)
+        products = w.mT @ w
+        rows, columns = torch.triu_indices(*[x.shape[-1] + (lag == 0)] * 2)
+        moments.append((products / products[:, -1:, -1:])[:, rows, columns])
+    each = torch.cat(moments, dim=1).double()
+    return each[~each.isnan().any(1)]
+
+
+def _differences(x: Tensor, lag: int) -> Tensor:
+    """(B, values, C): between cells `lag` apart along each axis; for 0, the cells themselves."""
+    if not lag:
+        return x.flatten(1, -2)
+    along = [x.movedim(axis, 1) for axis in range(1, x.ndim - 1)]
+    return torch.cat([(each[:, lag:] - each[:, :-lag]).flatten(1, -2) for each in along], dim=1)
+
+
+def match_textures(simulate: Callable[[Tensor], Tensor], real: Tensor, start: Tensor) -> Tensor:
+    """The numbers, standard normal beforehand, with which simulated scenes look like `real` ones.
+
+    It is the simulated method of moments (McFadden, Econometrica 57, 1989), by Gauss-Newton steps.
+    Misfits count by how much they vary from scene to scene, so weather is not taken for a bias.
+    """
+    observed = _texture(real, real)
+    numbers = start.double()
+    identity = torch.eye(numbers.numel(), dtype=torch.float64)
+
+    def simulated(numbers: Tensor) -> Tensor:
+        return _texture(simulate(numbers.float()), real)
+
+    def misfit(numbers: Tensor, doubt: Tensor) -> float:
+        gap = observed.mean(0) - simulated(numbers).mean(0)
+        return float(gap @ torch.linalg.solve(doubt, gap) + numbers.square().sum())
+
+    for _ in range(6):
+        now = simulated(numbers)
+        doubt = observed.T.cov() / len(observed) + now.T.cov() / len(now)
+        doubt += torch.diag(0.02 * doubt.diagonal() + 1e-12)  # few scenes leave it singular
+        nudged = [simulated(numbers + 0.01 * each.view_as(numbers)).mean(0) for each in identity]
+        slopes = (torch.stack(nudged) - now.mean(0)) / 0.01
+        weighted = torch.linalg.solve(doubt, slopes.T).T
+        pull = weighted @ (observed.mean(0) - now.mean(0)) - numbers.flatten()
+        step = torch.linalg.solve(weighted @ slopes.T + identity, pull).view_as(numbers)
+        tries = [numbers + share * step for share in (1, 0.3, 0.1, 0)]
+        numbers = min(tries, key=functools.partial(misfit, doubt=doubt))
+    return numbers.float()
+
+
+def fit_response(x: Tensor, others: Tensor, doubt: float) -> tuple[Tensor, Tensor]:
+    """The response with which scenes (B, *grid, C) look like another sensor's; and how they look.
+
+    `doubt` is the likely size of its gains and offsets. Missing cells are NaN.
+    """
+    known = ~x.isnan().any(-1, keepdim=True)
+    noise = torch.randn_like(x)
+    likely = torch.tensor([[doubt], [doubt], [0.1], [0.3 * doubt]])  # that blur is 0.6 cells wide
+
+    def simulate(numbers: Tensor) -> Tensor:
+        return respond(numbers * likely, x.nan_to_num(), known, noise).where(known, math.nan)
+
+    start = torch.zeros(4, x.shape[-1])
+    start[-1] = 0.3  # at no noise, no moment depends on it
+    numbers = match_textures(simulate, others, start)
+    return numbers * likely, simulate(numbers)
+
+
 # Grids: their edges, and their cells in patches
 
 
@@ -1528,6 +1761,149 @@ def extend(x: Tensor, stride: int, wraps: tuple[bool, ...]) -> tuple[Tensor, tup
     return x, tuple(inside)
 
 
+def divide(a: Any, b: Any) -> Any:
+    """0 where `b` is 0."""
+    return a / library_of(b).where(b == 0, math.inf, b)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """Between a grid and one `factor` times as coarse, for arrays or tensors (B, C, *grid)."""
+
+    factor: int
+    wraps: Sequence[bool] = ()  # which interpolation needs
+
+    def sums(self, x: Any) -> Any:
+        """The last block along an axis may be short."""
+        if isinstance(x, Tensor):
+            pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+            sides = [min(self.factor, side) for side in x.shape[2:]]
+            return pool(x, sides, ceil_mode=True, divisor_override=1)
+        for axis in range(2, x.ndim):
+            x = np.add.reduceat(x, range(0, x.shape[axis], self.factor), axis)
+        return x
+
+    def means(self, x: Any, area: Any) -> Any:
+        """Weighted by `area`, and 0 where a block has none."""
+        return divide(self.sums(x * area), self.sums(area * 1.0))
+
+    def repeat(self, y: Any) -> Any:
+        """Coarse fields to fine ones that are flat within each block."""
+        repeat: Any = torch.repeat_interleave if isinstance(y, Tensor) else np.repeat
+        for axis in range(2, y.ndim):
+            y = repeat(y, self.factor, axis)
+        return y
+
+    def interpolate(self, y: Any) -> Any:
+        """Coarse fields to fine ones that are linear between the centres of the blocks."""
+        xp = library_of(y)
+        for axis, wrap in enumerate(self.wraps, start=2):
+            side = y.shape[axis]
+            place = (xp.arange(side * self.factor, device=y.device) + 0.5) / self.factor - 0.5
+            below = xp.asarray(xp.floor(place), dtype=xp.int64, device=y.device)
+            pair = [at % side if wrap else at.clip(0, side - 1) for at in (below, below + 1)]
+            a, b = (y.take(at, axis) if xp is np else y.index_select(axis, at) for at in pair)
+            y = a + (b - a) * (place - below).reshape(-1, *[1] * (y.ndim - axis - 1))
+        return y
+
+    def conserve(self, x: Any, y: Any, area: Any, norm: Normalization | None = None) -> Any:
+        """Give `x` the block means `y`: by scaling a log variable, and by shifting any other.
+
+        With `wraps`, smooth corrections come first, so that the exact one leaves no visible edges.
+        """
+        xp = library_of(x)
+        log = beside(x, norm.log if norm else np.zeros(1, bool))
+        floor = beside(x, norm.floor if norm else np.zeros(1))
+        x = x - floor
+        y = y - floor * (self.sums(area * 1.0) > 0)
+        for refine in [self.interpolate] * 2 * bool(self.wraps) + [self.repeat]:
+            means = self.means(x, area)
+            even = y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
+            x = x + self.repeat(even)
+            wanted = refine(y)
+            actual = refine(means + even)
+            x = xp.where(log, x * divide(wanted, actual), x + wanted - actual)
+        return x + floor
+
+
+def conserved(
+    factor: int, norm: Normalization, fake: Tensor, real: Tensor, known: Tensor
+) -> Tensor:
+    """Normalized `fake` with the block means of `real`, in physical units."""
+    blocks = Blocks(factor)
+    truth = norm.decode(real)
+    fixed = blocks.conserve(norm.decode_safely(fake), blocks.means(truth, known), known, norm)
+    return norm.encode(fixed.where(known > 0, truth))
+
+
+def conserve_strip(
+    coarse: Fields, row: int, x: Any, known: Any, across: Sequence[slice], norm: Normalization
+) -> Any:
+    """Give a strip of whole blocks, (C, *sides), the means of one of the `coarse` samples."""
+    xp = library_of(x)
+    blocks = Blocks(x.shape[-1] // coarse.grid[-1])
+    spans = [range(span.start // blocks.factor, span.stop // blocks.factor) for span in across]
+    y = coarse.read(row, [np.array(span) for span in (*spans, range(coarse.grid[-1]))])[None]
+    known = known & blocks.repeat(~xp.isnan(y))
+    y = xp.where(beside(y, norm.log), xp.maximum(y, beside(y, norm.floor)), y)
+    x = blocks.conserve(xp.where(known, x, 0), xp.nan_to_num(y), known, norm)
+    return xp.where(known, x, math.nan)[0]
+
+
+def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
+    """What there is to compare in fields (M, B, C, *grid), each as (M, B, values).
+
+    The values are so weighted that their sum is a mean over the cells that are `known`.
+    """
+    x = x * known
+    cells = known.flatten(1).sum(1, keepdim=True).clamp(min=1)
+    found = {"cells": x.flatten(2) / cells}
+    for name, side in {"small areas": 5, "large areas": 15}.items():  # not those of a coarse input
+        sums = Blocks(side).sums(x.flatten(0, 1))
+        found[name] = sums.reshape(*x.shape[:2], -1) / cells
+    amplitudes = torch.fft.rfftn(x, dim=tuple(range(3, x.ndim)), norm="ortho").abs().flatten(2)
+    return found | {"spectrum": amplitudes / amplitudes.shape[-1]}
+
+
+def power_spectrum(fields: Iterable[Array], wraps: tuple[bool, ...]) -> Array:
+    """(2, shells): k in cycles per cell, and the mean power there. White noise has power σ²."""
+    power = np.zeros(())
+    count = 0
+    for x in fields:
+        axes = tuple(range(1, x.ndim))
+        grid = x.shape[1:]
+        known = ~np.isnan(x)
+        sides = zip(grid, wraps, strict=True)
+        tapers = [np.ones(n) if wrap else np.hanning(n + 2)[1:-1] for n, wrap in sides]
+        window = functools.reduce(np.multiply.outer, tapers) * known
+        mean = divide(np.nansum(x, axes, keepdims=True), known.sum(axes, keepdims=True))
+        modes = np.fft.fftn(np.nan_to_num(x - mean) * window, axes=axes)
+        power = power + (np.abs(modes) ** 2).sum(0)
+        count += (window**2).sum()
+    k = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0).ravel()
+    shell = np.ceil(k * min(grid) - 0.5).astype(int)
+    sums = [np.bincount(shell, each) for each in (k, power.ravel() / max(count, 1))]
+    return (np.stack(sums) / np.bincount(shell))[:, 1 : 1 + max(min(grid) // 2, 1)]
+
+
+def row_areas(cfg: Any, rows: int) -> Array:
+    """The cosine of the latitude of each of the output's rows, shaped to weight its cells."""
+    if cfg.latitudes is None:
+        return np.ones(1)
+    if isinstance(cfg.latitudes, str):
+        degrees = open_array(cfg.latitudes).astype(np.float64)
+    else:
+        degrees = np.array(cfg.latitudes)
+    coarse = rows // cfg.factor
+    fits = degrees.shape in ((coarse,), (rows,)) and (abs(degrees) <= 90).all()
+    require(fits, f"latitudes must be {coarse} or {rows} values from -90 to 90, one for each row")
+    if len(degrees) < rows:
+        places = (np.arange(rows) + 0.5) / cfg.factor - 0.5
+        extended = np.pad(degrees, 1, "reflect", reflect_type="odd")
+        degrees = np.interp(places, np.arange(-1, coarse + 1), extended)
+    return np.cos(np.radians(degrees)).clip(1e-9)[:, None]
+
+
 def cloud_in_cell(displacement: Tensor, mesh: Sequence[int] | None = None) -> Tensor:
     """(B, *mesh): the density over its mean, of particles moved by (B, ndim, *grid) cells."""
     particles = displacement.shape[2:]
@@ -1560,6 +1936,10 @@ class Context(NamedTuple):
 
     def to(self, device: torch.device) -> "Context":
         return Context(*(x if x is None else x.to(device, non_blocking=True) for x in self))
+
+    def repeat(self, times: int) -> "Context":
+        """For a batch that holds all its samples several times over."""
+        return Context(*(x if x is None else torch.cat([x] * times) for x in self))
 
     def as_keyword(self, device: torch.device) -> dict[str, "Context"]:
         """Nothing if it is empty, so that a network with no use for it need not take it."""
@@ -1707,18 +2087,28 @@ def read_finer(
     cells: Sequence[Array],
     factor: int,
     device: Any = None,
+    error: float = 0.0,
+    seed: int = 0,
 ) -> Any:
     """A normalized sample at some cells of a grid `factor` times as fine, linearly interpolated.
 
     Cells beyond the box wrap around a periodic axis, and take the edge's value on any other.
+    Each of the sample's own cells first gets noise of the deviation `error`.
     """
+
+    def read(own: list[Array]) -> Any:
+        x = norm.encode(fields.read(row, own, device))
+        if not error:
+            return x
+        noise = uniform_noise(seed, fields.channels, own, device)
+        return x + error * library_of(x).asarray(noise, device=x.device)
 
     def fold(along: Array, side: int, wrap: bool) -> Array:
         return along % side if wrap else along.clip(0, side - 1)
 
     axes = list(zip(cells, fields.grid, cfg.wraps, strict=True))
     if factor == 1:
-        return norm.encode(fields.read(row, [fold(*axis) for axis in axes], device))
+        return read([fold(*axis) for axis in axes])
 
     # From each cell's own coarse cell, towards the nearer neighbour.
     wanted = []
@@ -1731,7 +2121,7 @@ def read_finer(
         coarse, places = np.unique(pair, return_inverse=True)
         wanted.append(coarse)
         stencils.append((places.reshape(2, -1), abs(offset).astype(np.float32)))
-    x = norm.encode(fields.read(row, wanted, device))
+    x = read(wanted)
     xp = library_of(x)
     for axis, (places, weight) in enumerate(stencils, start=1):
         a, b = (x[*[slice(None)] * axis, each] for each in xp.asarray(places, device=x.device))
@@ -1754,9 +2144,10 @@ def read_input(
     cells: Sequence[Array],
     seed: int,
     device: Any = None,
+    error: float = 0.0,
 ) -> Any:
     """A normalized input at some cells of the target's grid, and then any channels of noise."""
-    x = read_finer(cfg, fields, norms["input"], row, cells, cfg.factor, device)
+    x = read_finer(cfg, fields, norms["input"], row, cells, cfg.factor, device, error, seed ^ 1)
     if not (noises := count_noises(cfg, norms)):
         return x
     axes = zip(cells, fields.grid, cfg.wraps, strict=True)
@@ -1915,10 +2306,35 @@ class Loader:
             arrays.append(turn(x, vectors, axes, signs) if augment else x)
         return arrays + self.places(cells, axes, signs)
 
-    def sample_with_data(self, index: int, rng: np.random.Generator, augment: bool) -> list[Array]:
-        """A crop with no data would count as a loss of 0, so it is drawn again."""
+    def mixture(self, step: int | None, position: int) -> dict[int, float]:
+        """The samples at a position, and their weights: one alone, or under `mixing` three.
+
+        The weights sum to 1, and so do their squares, so a mix has the data's mean and covariance.
+        """
+        pick = self.pick(step, position)
+        if step is None or not getattr(self.cfg, "mixing", 0) or len(self) < 3:
+            return {pick: 1.0}
+        rng = np.random.default_rng([self.cfg.seed, MIXING, step, position])
+        if rng.random() >= self.cfg.mixing:
+            return {pick: 1.0}
+        others = (pick + 1 + rng.choice(len(self) - 1, 2, replace=False)) % len(self)
+        weights = (1 + 2 * np.cos(2 * np.pi * (rng.random() + np.arange(3) / 3))) / 3
+        return dict(zip([pick, *others], weights.tolist(), strict=True))
+
+    def mix(self, mixture: dict[int, float], rng: np.random.Generator, augment: bool) -> list[Any]:
+        """The weighted sum of samples that all get the same crop, symmetry and noise."""
+        twins = [rng, *(copy.deepcopy(rng) for _ in range(len(mixture) - 1))]
+        samples = [self.sample(at, twin, augment) for at, twin in zip(mixture, twins, strict=True)]
+        arrays: list[Any] = samples[0]
+        for name in range(len(self.windows)) if len(mixture) > 1 else ():
+            terms = zip(mixture.values(), samples, strict=True)
+            arrays[name] = sum(weight * each[name] for weight, each in terms)
+        return arrays
+
+    def sample_with_data(self, index: Any, rng: np.random.Generator, augment: bool) -> list[Array]:
+        """Of one sample or a mixture. A crop with no data, a loss of 0, is drawn again."""
         for _ in range(CROP_TRIES if np.less(self.size, self.grid).any() else 1):
-            arrays = self.sample(index, rng, augment)
+            arrays = self.mix(index if isinstance(index, dict) else {index: 1.0}, rng, augment)
             own = zip(self.windows, arrays, strict=False)
             holed = any(self.norms[name].missing.any() for name in self.windows)
             gaps = [library_of(x).isnan(x) for _, x in own if holed or self.device is None]
@@ -1931,25 +2347,42 @@ class Loader:
     ) -> tuple[list[Any], Context, list[float], list[int]]:
         """Each name's stack of samples; their context; and for each, a quantile and a seed.
 
-        The quantiles are stratified over the global batch, which steadies the gradient.
+        The quantiles are stratified over the global batch, which steadies the gradient. Those of
+        validation are shuffled, or a noise level would go with a date.
         """
         samples = []
         quantiles = []
         seeds = []
         augment = self.cfg.augment and step is not None
         strata = len(self) if step is None else self.cfg.batch_size
-        picks = [self.pick(step, position) for position in positions]
-        for position, pick in zip(positions, picks, strict=True):
+        mixtures = [self.mixture(step, position) for position in positions]
+        for position, mixture in zip(positions, mixtures, strict=True):
             rng = sample_rng(self.cfg, step, position)
-            samples.append(self.sample_with_data(pick, rng, augment))
-            quantiles.append((position + rng.random()) / strata)
+            samples.append(self.sample_with_data(mixture, rng, augment))
+            stratum = self.order(0)[position] if step is None else position
+            quantiles.append((stratum + rng.random()) / strata)
             seeds.append(int(rng.integers(2**63)))
         columns = zip(*samples, strict=True)
         stacks = [library_of(x[0]).stack(x) if len(x) > 1 else x[0][None] for x in columns]
         assert self.conditions
         places = stacks.pop() if self.conditions.mapped else None
-        context = self.conditions.at(self.starts[picks].tolist(), places, self.window)
+        rows = [int(self.starts[next(iter(mixture))]) for mixture in mixtures]
+        context = self.conditions.at(rows, places, self.window)
+        for at, mixture in enumerate(mixtures):
+            if context.parameters is not None and len(mixture) > 1:
+                each = self.conditions.at(self.starts[[*mixture]].tolist(), window=self.window)
+                context.parameters[at] = torch.tensor([*mixture.values()]) @ each.parameters
         return stacks, context, quantiles, seeds
+
+    def largest_amplitude(self) -> float:
+        """The RMS of the strongest Fourier mode of the normalized samples. White noise has 1."""
+        power = np.zeros(())
+        picks = spread_out(len(self), 32)
+        for pick in picks:
+            x = np.nan_to_num(self.draw(None, [pick])[0][0][0])
+            modes = np.fft.rfftn(x, axes=range(1, x.ndim), norm="ortho")
+            power = power + (abs(modes) ** 2).sum(0) / len(picks)  # the channels may move as one
+        return math.sqrt(power.max())
 
 
 class MarginLoader(Loader):
@@ -1958,6 +2391,7 @@ class MarginLoader(Loader):
     def __init__(self, cfg: Any, fields: Any, norms: Any, stride: int, margin: int) -> None:
         super().__init__(cfg, fields, norms, unit=math.lcm(stride, cfg.factor), spacing=cfg.factor)
         self.margin = margin
+        self.input_noise = 0.0  # in normalized units; for the training set
 
     def sample(self, index: int, rng: np.random.Generator, augment: bool) -> list[Any]:
         """The input, 0 where missing; and the target, NaN where it or the whole input is."""
@@ -1969,7 +2403,8 @@ class MarginLoader(Loader):
         if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
             cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
         outer = widen(cells, self.margin, self.wraps)
-        x = read_input(cfg, self.fields["input"], self.norms, row, outer, seed, self.device)
+        coarse = self.fields["input"]
+        x = read_input(cfg, coarse, self.norms, row, outer, seed, self.device, self.input_noise)
         y = self.cut("data", row, cells)
         xp = library_of(x)  # on a CPU, torch would start a second team of threads here
         middle = [slice(0 if wrap else self.margin, None) for wrap in self.wraps]
@@ -2096,8 +2531,9 @@ def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_in(saved: dict[str, Any], cls: type[S]) -> S:
-    """A checkpoint that names no optimizer is from when there was only one."""
-    return cls(**_known(cls, {"optimizer": "AdamW"} | saved["config"]))
+    """A checkpoint that lacks one of these keys is from when there was no choice."""
+    then = {"optimizer": "AdamW", "crps_weight": 0.0, "criterion": "SmoothL1Loss"}
+    return cls(**_known(cls, then | saved["config"]))
 
 
 def norms_in(saved: dict[str, Any]) -> dict[str, Normalization]:
@@ -2144,6 +2580,9 @@ def keep_earlier_settings(cfg: Any, earlier: Any, given: Collection[str] | None)
     if given is None:
         defaults = type(cfg)(ndim=cfg.ndim)
         given = [key for key in now if repr(now[key]) != repr(getattr(defaults, key))]
+        if "criterion" in given:  # its default may depend on other keys
+            usual = dataclasses.replace(cfg, criterion=type(cfg).criterion).criterion
+            given = {*given} - {"criterion"} if cfg.criterion == usual else given
     free = {*given, *DATA_KEYS, "init_from", "micro_batch", "steps", "samples"}
     keys = itertools.takewhile("run_dir".__ne__, now)
     kept = {key: getattr(earlier, key) for key in keys if key not in free}

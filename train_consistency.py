@@ -8,7 +8,7 @@
 Training sees only fine fields. It teaches f(x₀ + σ ε; σ) to give the same clean field all along a
 path of the probability flow (Song et al., arXiv 2303.01469). `predict` interpolates a coarse field,
 adds just enough noise to drown the scales that it lacks, and lets f replace that noise with detail
-(Hess et al., arXiv 2403.02774).
+(Hess et al., arXiv 2403.02774). Training scores that downscaling too, which calibrates its spread.
 """
 
 import collections
@@ -40,7 +40,7 @@ from common import NO_CONTEXT, VALID, Array, Context, Count, Decay, Few, FewOrZe
 from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
 from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, extend
 from common import from_patches, generators, noise_like, noise_seed, require, say, spread_out
-from common import to_patches
+from common import Blocks, beside, divide, power_spectrum, row_areas, to_patches
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, Fields, prefetch, shapes  # noqa: F401
@@ -74,6 +74,7 @@ class Settings:
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
     levels: tuple[Many, Many] = (10, 160)  # intervals of the noise grid, at the start and the end
     teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
+    crps_weight: NonNegative = 20.0  # of the downscaling's own score, beside the consistency loss
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
@@ -142,7 +143,9 @@ MODEL_KEYS = (
     *("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
 )
 DROWNING = 2  # a scale is lost under noise of this many times its power
-FACTORS = (2, 4, 8)  # at which a log variable's roughness is fitted
+FACTORS = (2, 4, 8)  # at which downscaling is scored, and a log variable's roughness is fitted
+SCORED = {"cells": 1, "small areas": 0.5, "large areas": 0.3, "spectrum": 0.5}  # with these weights
+FAIRNESS = 0.99  # at 1, a member's wild peak would cost nothing (Lang et al., arXiv 2412.15832)
 RADAR_ROUGHNESS = np.tile([3.0, 0.0], (len(FACTORS), 1, 1))  # for a checkpoint that has none
 WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and validation are taken
 
@@ -334,6 +337,7 @@ class Batch(NamedTuple):
     seeds: list[int]  # of each sample's noise, which is drawn on the device
     wraps: tuple[bool, ...]
     context: Context = NO_CONTEXT  # parameters and maps
+    factor: int = 4  # of the downscaling that is scored
 
 
 def intervals(cfg: Settings, step: int) -> int:
@@ -383,6 +387,71 @@ def consistency_loss(
     return distance / (high - low)
 
 
+def training_losses(
+    model: ConsistencyModel, student: Any, teacher: Any, batch: Batch, device: torch.device
+) -> dict[str, Tensor]:
+    """The consistency loss, and the score of two members drawn from each field's block means.
+
+    They are drawn as `predict` draws them, so that the score sees what conserving does to them.
+    """
+    cfg = dataclasses.replace(model.cfg, periodic=batch.wraps, factor=batch.factor)
+    if not cfg.crps_weight:
+        return {"loss": consistency_loss(student, teacher, batch, device)}
+    norm = model.norms["data"]
+    grid = batch.x.shape[2:]
+    spare = [cells for side in reversed(grid) for cells in (0, -side % cfg.factor)]  # whole blocks
+    x0 = F.pad(batch.x.to(device, non_blocking=True), spare, value=math.nan)
+    known = (~x0.isnan()).float()
+    truth = norm.decode(x0.nan_to_num())
+    given = Downscaler(cfg, norm, block_means(cfg, truth, known), known, model.roughness)
+    sigma = x0.new_full((len(x0),), level_for(cfg, model.spectrum, 0.5 / cfg.factor))
+    streams = generators([seed ^ 1 for seed in batch.seeds], device)
+    starts = [F.pad(given.noisy(sigma, streams), [-cells for cells in spare]) for _ in range(2)]
+    drawn: list[Tensor] = []
+
+    def student_and_members(x: Tensor, high: Tensor, wraps: Wraps, **_: Any) -> Tensor:
+        """DDP allows one pass before each backward one."""
+        context = batch.context.to(device).repeat(3).as_keyword(device)
+        every = student(torch.cat([x, *starts]), torch.cat([high, sigma, sigma]), wraps, **context)
+        denoised, *members = every.chunk(3)
+        drawn.extend(norm.decode_safely(F.pad(member, spare)) for member in members)
+        return denoised
+
+    consistency = consistency_loss(student_and_members, teacher, batch, device)
+    fields = torch.stack([*map(given.finish, drawn), truth]).where(known > 0, truth)
+    score = proper_score(cfg, norm, fields, known)
+    # Conserving hides the network's own block means from the score, and they would drift away.
+    means = torch.stack([block_means(cfg, given.clip(member), known) for member in drawn])
+    drift = (norm.encode(means) - norm.encode(given.y)).where(Blocks(cfg.factor).sums(known) > 0, 0)
+    score = score + (0.3 * drift.abs() + 2 * drift**2).flatten(2).mean((0, 2))
+    loss = (consistency + cfg.crps_weight * score) / (1 + cfg.crps_weight)
+    return {"loss": loss, "crps": score.detach()}
+
+
+def proper_score(cfg: Settings, norm: Normalization, fields: Tensor, known: Tensor) -> Tensor:
+    """Nearly fair scores of two members, from physical (3, B, C, *grid) with the truth last.
+
+    The CRPS of cells hardly sees rare peaks, which hold most of the variance. So the variance in
+    each block is scored too, and the whole field's distance, by the energy score.
+    """
+
+    def fair(values: Tensor, distance: Callable[[Tensor], Tensor]) -> Tensor:
+        a, b, y = values.flatten(2)
+        return (distance(a - y) + distance(b - y) - FAIRNESS * distance(a - b)) / 2
+
+    linear = fields / beside(fields, norm.unit) * known
+    score = 0.5 * fair(linear, lambda gap: (gap.square().mean(1) + 1e-8).sqrt())
+    means = [block_means(cfg, x, known) for x in linear]
+    details = (x - repeat(cfg, mean) for x, mean in zip(linear, means, strict=True))
+    variances = torch.stack([block_means(cfg, detail**2, known) for detail in details])
+    roughness = variances / (0.1 + means[-1].abs() * beside(linear, norm.log))
+    score = score + 2 * fair(roughness, lambda gap: gap.abs().mean(1))
+    for view in (linear, norm.encode(fields)):
+        for name, values in common.summaries(view, known).items():
+            score = score + SCORED[name] * fair(values, lambda gap: gap.abs().sum(1))
+    return score
+
+
 # Training
 
 
@@ -394,7 +463,8 @@ class Examples(common.Loader):
         arrays, context, quantiles, seeds = self.draw(step, positions)
         levels = [adjacent_levels(self.cfg, step or 0, quantile) for quantile in quantiles]
         x, sigmas = common.to_tensors([*arrays, levels], pin)
-        return Batch(x, sigmas, seeds, self.wraps, context)
+        factor = FACTORS[(step or 0) % len(FACTORS)]
+        return Batch(x, sigmas, seeds, self.wraps, context, factor)
 
     def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
         return self.sample(index, rng, augment)[0]
@@ -543,7 +613,7 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
     state |= {"teacher": teacher, "spectrum": torch.from_numpy(model.spectrum)}
     state["roughness"] = torch.from_numpy(roughness)
-    trial = functools.partial(consistency_loss, model, teacher, device=job.device)
+    trial = functools.partial(training_losses, model, model, teacher, device=job.device)
 
     with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
         for batches in run.batches():
@@ -553,14 +623,15 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
                 sharing = batch is batches[-1] and job.ranks > 1
                 with contextlib.nullcontext() if sharing else ddp.no_sync():
                     with job.autocast():
-                        losses = consistency_loss(forward, teach, batch, job.device)
-                    part = losses.sum() / cfg.batch_size
-                    scaler.scale(part * job.ranks).backward()  # DDP divides by the number of ranks
-                loss += part.detach()
+                        terms = training_losses(model, forward, teach, batch, job.device)
+                    part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
+                    scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
+                loss = loss + part.detach()
             scaler.unscale_(optimizer)
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
-            finite = run.agree({"loss": loss}, {"grad_norm": grad_norm})  # the one wait in a step
+            losses = dict(zip(terms, loss, strict=True))
+            finite = run.agree(losses, {"grad_norm": grad_norm})  # the one wait in a step
             if finite:
                 scaler.step(optimizer)
                 ema.update()
@@ -579,55 +650,17 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
 # Sampling
 
 
-def divide(a: Array, b: Array) -> Array:
-    """0 where `b` is 0."""
-    return a / np.where(b == 0, np.inf, b)
-
-
-def block_means(cfg: Settings, x: Array, area: Array) -> Array:
+def block_means(cfg: Settings, x: Any, area: Any) -> Any:
     """Fine fields (B, C, *grid) to coarse ones, weighted by `area`."""
-    sums = np.stack([x * area, area])
-    for axis in range(3, sums.ndim):
-        sums = np.add.reduceat(sums, range(0, sums.shape[axis], cfg.factor), axis)
-    return divide(sums[0], sums[1])
+    return Blocks(cfg.factor).means(x, area)
 
 
-def repeat(cfg: Settings, y: Array) -> Array:
-    """Coarse fields to fine ones that are flat within each block."""
-    for axis in range(2, y.ndim):
-        y = y.repeat(cfg.factor, axis)
-    return y
+def repeat(cfg: Settings, y: Any) -> Any:
+    return Blocks(cfg.factor).repeat(y)
 
 
-def interpolate(cfg: Settings, y: Array) -> Array:
-    """Coarse fields to fine ones that are linear between the centres of the blocks."""
-    for axis, wrap in enumerate(cfg.wraps, start=2):
-        place = (np.arange(y.shape[axis] * cfg.factor) + 0.5) / cfg.factor - 0.5
-        below = np.floor(place).astype(int)
-        a, b = (y.take(below + i, axis, mode="wrap" if wrap else "clip") for i in (0, 1))
-        y = a + (b - a) * (place - below).reshape(-1, *[1] * (y.ndim - axis - 1))
-    return y
-
-
-def power_spectrum(fields: Iterable[Array], wraps: tuple[bool, ...]) -> Array:
-    """(2, shells): k in cycles per cell, and the mean power there. White noise has power σ²."""
-    power = np.zeros(())
-    count = 0
-    for x in fields:
-        axes = tuple(range(1, x.ndim))
-        grid = x.shape[1:]
-        known = ~np.isnan(x)
-        sides = zip(grid, wraps, strict=True)
-        tapers = [np.ones(n) if wrap else np.hanning(n + 2)[1:-1] for n, wrap in sides]
-        window = functools.reduce(np.multiply.outer, tapers) * known
-        mean = divide(np.nansum(x, axes, keepdims=True), known.sum(axes, keepdims=True))
-        modes = np.fft.fftn(np.nan_to_num(x - mean) * window, axes=axes)
-        power = power + (np.abs(modes) ** 2).sum(0)
-        count += (window**2).sum()
-    k = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0).ravel()
-    shell = np.ceil(k * min(grid) - 0.5).astype(int)
-    sums = [np.bincount(shell, each) for each in (k, power.ravel() / max(count, 1))]
-    return (np.stack(sums) / np.bincount(shell))[:, 1 : 1 + max(min(grid) // 2, 1)]
+def interpolate(cfg: Settings, y: Any) -> Any:
+    return Blocks(cfg.factor, cfg.wraps).interpolate(y)
 
 
 def level_for(cfg: Settings, spectrum: Array, k: float) -> float:
@@ -650,46 +683,46 @@ def parting_point(cfg: Settings, spectrum: Array, given: Array) -> float:
 
 
 class Downscaler:
-    """Draws fine fields for the coarse fields `y`, (B, C, *grid / factor), in physical units."""
+    """Draws fine fields for the coarse fields `y`, (B, C, *grid / factor), in physical units.
+
+    They are arrays, or in training tensors.
+    """
 
     def __init__(
-        self,
-        cfg: Settings,
-        norm: Normalization,
-        y: Array,
-        area: Array,
-        roughness: Array | None = None,
+        self, cfg: Settings, norm: Normalization, y: Any, area: Any, roughness: Any = None
     ) -> None:
         """`area` is each fine cell's weight in its block, and 0 where the cell is missing."""
+        xp = self.xp = common.library_of(y)
         self.cfg = cfg
         self.norm = norm
-        self.area = area * repeat(cfg, ~np.isnan(y))
+        self.area = area * repeat(cfg, ~xp.isnan(y))
         self.known = self.area > 0
-        # A log variable is scaled about its floor: 0 for rain, but -log_epsilon for an overdensity.
-        signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
-        self.floor = np.where(signed, -(1 - 1e-6) * norm.epsilon, 0)
+        self.log = beside(y, norm.log)
+        self.floor = beside(y, norm.floor)
         present = block_means(cfg, self.known, self.area)
-        self.y = np.where(present, self.clip(y), 0)
+        self.y = xp.where(present > 0, self.clip(y), 0)
         smooth = self.conserve(divide(interpolate(cfg, self.y), interpolate(cfg, present)))
-        smooth = norm.encode(np.where(self.known, smooth, np.nan))
+        smooth = norm.encode(xp.where(self.known, smooth, math.nan))
         # Fine fields have a wider log gap than this one, and without the rest of it the model would
         # spread the rain too thin. It is taken to grow with this gap, and with the wetness squared.
-        wetness = divide(self.y - self.floor, self.y + norm.epsilon) * present * norm.log
+        wetness = divide(self.y - self.floor, self.y + beside(y, norm.epsilon)) * present * self.log
         self.gap = self.log_gap(smooth)
-        self.clues = np.stack([self.gap, wetness**2], axis=-1)
+        self.clues = xp.stack([self.gap, wetness**2], -1)
         roughness = RADAR_ROUGHNESS if roughness is None else roughness
         at_factor = functools.partial(np.interp, np.log(cfg.factor), np.log(FACTORS))
         weights = np.apply_along_axis(at_factor, 0, roughness).reshape(-1, *[1] * cfg.ndim, 2)
-        self.start = (smooth + interpolate(cfg, (self.clues * weights).sum(-1))).astype(np.float32)
+        start = smooth + interpolate(cfg, (self.clues * beside(y, weights)).sum(-1))
+        self.start = xp.asarray(start, dtype=xp.float32, device=y.device)
 
-    def clip(self, x: Array) -> Array:
-        return np.where(self.norm.log, np.maximum(x, self.floor), x)
+    def clip(self, x: Any) -> Any:
+        return self.xp.where(self.log, self.xp.maximum(x, self.floor), x)
 
-    def log_gap(self, encoded: Array) -> Array:
+    def log_gap(self, encoded: Any) -> Any:
         """The mean of each block's logs less the log of its mean: the rougher it is, the lower."""
+        xp = self.xp
         present = block_means(self.cfg, self.known, self.area) > 0
-        mean = block_means(self.cfg, np.nan_to_num(encoded), self.area)
-        return np.where(present, mean - self.norm.encode(np.where(present, self.y, np.nan)), 0)
+        mean = block_means(self.cfg, xp.nan_to_num(encoded), self.area)
+        return xp.where(present, mean - self.norm.encode(xp.where(present, self.y, math.nan)), 0)
 
     def rows(self, picks: Sequence[int]) -> "Downscaler":
         """The same for some of its fields, which may repeat."""
@@ -698,28 +731,25 @@ class Downscaler:
             setattr(chosen, name, getattr(self, name)[list(picks)])
         return chosen
 
-    def conserve(self, x: Array) -> Array:
-        """Give `x` the block means `y`: by scaling a log variable, and by shifting any other.
+    def conserve(self, x: Any) -> Any:
+        return Blocks(self.cfg.factor, self.cfg.wraps).conserve(x, self.y, self.area, self.norm)
 
-        Smooth corrections come first, so that the last and exact one leaves no visible edges.
-        """
-        cfg = self.cfg
-        log = self.norm.log
-        x = x - self.floor
-        y = self.y - self.floor * (block_means(cfg, self.known, self.area) > 0)
-        for refine in (interpolate, interpolate, repeat):
-            means = block_means(cfg, x, self.area)
-            even = y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
-            x = x + repeat(cfg, even)
-            wanted = refine(cfg, y)
-            actual = refine(cfg, means + even)
-            x = np.where(log, x * divide(wanted, actual), x + wanted - actual)
-        return x + self.floor
+    def noisy(self, sigma: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
+        start = torch.as_tensor(self.start, device=sigma.device).nan_to_num()
+        noise = noise_like(start, streams)
+        return start + sigma.view(-1, *[1] * (start.ndim - 1)) * noise
 
+    def finish(self, x: Any) -> Any:
+        x = self.clip(x)
+        return self.conserve(x) if self.cfg.conserve else x
+
+    @torch.no_grad()
     def sample(self, job: Job, model: Any, sigma: float, seeds: Sequence[int]) -> Array:
-        x = one_pass(self.cfg, job, model, np.nan_to_num(self.start), sigma, seeds)
-        x = self.clip(self.norm.decode(x))
-        return np.where(self.known, self.conserve(x) if self.cfg.conserve else x, np.nan)
+        sigmas = torch.full((len(seeds),), sigma, device=job.device)
+        x = self.noisy(sigmas, generators(seeds, job.device))
+        with job.autocast():
+            x = model(x, sigmas, self.cfg.wraps, self.cfg.tile)
+        return np.where(self.known, self.finish(self.norm.decode(x.numpy(force=True))), np.nan)
 
 
 def fit_roughness(examples: Examples, factor: int) -> Array:
@@ -749,24 +779,6 @@ def one_pass(
     noisy = clean + sigma * noise_like(clean, generators(seeds, job.device))
     with job.autocast():
         return model(noisy, clean.new_full((len(x),), sigma), cfg.wraps, cfg.tile).cpu().numpy()
-
-
-def row_areas(cfg: Settings, rows: int) -> Array:
-    """The cosine of the latitude of each of the output's rows, shaped to weight its cells."""
-    if cfg.latitudes is None:
-        return np.ones(1)
-    if isinstance(cfg.latitudes, str):
-        degrees = common.open_array(cfg.latitudes).astype(np.float64)
-    else:
-        degrees = np.array(cfg.latitudes)
-    coarse = rows // cfg.factor
-    fits = degrees.shape in ((coarse,), (rows,)) and (abs(degrees) <= 90).all()
-    require(fits, f"latitudes must be {coarse} or {rows} values from -90 to 90, one for each row")
-    if len(degrees) < rows:
-        places = (np.arange(rows) + 0.5) / cfg.factor - 0.5
-        extended = np.pad(degrees, 1, "reflect", reflect_type="odd")
-        degrees = np.interp(places, np.arange(-1, coarse + 1), extended)
-    return np.cos(np.radians(degrees)).clip(1e-9)[:, None]
 
 
 def choose_level(cfg: Settings, spectrum: Array, smooth: Iterable[Array]) -> float:

@@ -6,8 +6,8 @@
     python train_fields.py --experiment fields_superres
 
 A V-Net learns the target from the input, on crops that carry just the margin it needs (Jamieson et
-al., arXiv 2206.04594). For super-resolution it sees the interpolated input and white noise, and a
-discriminator asks for realistic detail (Li et al., arXiv 2010.06608).
+al., arXiv 2206.04594). For super-resolution it sees the interpolated input and noise, and learns an
+ensemble by its CRPS. A discriminator can ask for more realism (Li et al., arXiv 2010.06608).
 """
 
 import collections
@@ -36,15 +36,15 @@ import common
 from common import NO_CONTEXT, Array, Context, Count, Decay, Few, FewOrZero, Fields, Job, Many
 from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
 from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, from_patches
-from common import centre, noise_like, read_input, require, say, to_patches
-from common import PlateauProgress as Progress
+from common import Share, centre, conserved, noise_like, open_pairs, read_input, require, say
+from common import PlateauProgress as Progress, to_patches
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, first_unpaired  # noqa: F401
 from common import fit_normalization, noise_seed, prefetch, require_same, shapes  # noqa: F401
 from common import turn, uniform_noise as white_noise, vectors_of  # noqa: F401
 
-Criterion = Literal["MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "CRPS"]
+Criterion = Literal["auto", "MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "CRPS"]
 AdversarialCriterion = Literal["BCEWithLogitsLoss", "MSELoss", "L1Loss", "HuberLoss"]
 Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "SGD"]
 
@@ -53,7 +53,7 @@ Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSpro
 class Settings:
     # Data
     train_data: Source | None = None  # the fields to predict: a path, glob, object or list
-    train_input: Source | None = None  # the fields to predict them from, paired in order
+    train_input: Source | None = None  # the fields to predict them from; null: their block means
     valid_data: Source | None = None  # held-out targets, which pick best.pt
     valid_input: Source | None = None  # their inputs
     factor: Few = 1  # cells of the target along each side of a cell of the input
@@ -66,11 +66,13 @@ class Settings:
     crop: Count | None = None  # side of the target's random crops; null takes whole fields
     crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
     vectors: Vectors = ()  # the target's vectors, as their channels in axis order: [[0,1,2]]
     input_vectors: Vectors | None = None  # the input's; null is the same as vectors
     transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
     input_transform: Transform | tuple[Transform, ...] = "none"  # the same for the input
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
+    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
 
     # Model
     widths: tuple[Many, ...] = (32, 64)  # channels at each level of the V-Net
@@ -80,10 +82,11 @@ class Settings:
     static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
     noise_channels: FewOrZero | None = None  # of white noise; null: 1 for each output if factor > 1
     noise_numbers: FewOrZero = 0  # random numbers that modulate a whole sample, as parameters do
+    conserve: bool = False  # give each block of the output its coarse mean; needs no train_input
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
-    criterion: Criterion = "MSELoss"  # or L1Loss, SmoothL1Loss, HuberLoss, or with noise CRPS
+    criterion: Criterion = "auto"  # with noise CRPS, else MSELoss; L1Loss, SmoothL1Loss, HuberLoss
     eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
     adv_widths: tuple[Many, ...] = (32, 64)  # channels of its layers, which each halve the grid
@@ -142,6 +145,14 @@ class Settings:
         if self.samples:
             self.steps = math.ceil(self.samples / self.batch_size)
         require(self.widths, "widths is empty; give the channels of each level, as in [32,64]")
+        if self.criterion == "auto":
+            self.criterion = "CRPS" if self.noisy else "MSELoss"
+        if self.train_data is not None and self.train_input is None:
+            self.input_transform = self.transform
+
+    @property
+    def noisy(self) -> bool:
+        return self.factor > 1 if self.noise_channels is None else self.noise_channels > 0
 
     @property
     def wraps(self) -> tuple[bool, ...]:
@@ -153,19 +164,12 @@ SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = (
     *("ndim", "periodic", "transform", "input_transform", "log_epsilon"),
-    *("vectors", "input_vectors", "factor", "alignment"),
-    *(
-        "widths",
-        "blocks",
-        "patch",
-        "residual",
-        "static_channels",
-        "noise_channels",
-        "noise_numbers",
-    ),
+    *("vectors", "input_vectors", "factor", "alignment", "residual", "conserve"),
+    *("widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers"),
 )
 DISCRIMINATOR_KEYS = CRITIC_KEYS = ("adversarial", "adv_widths", "adv_conditional")
-FAIRNESS = 0.95  # under 1, so that noise with no use dies out (Lang et al., arXiv 2412.15832)
+FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
+SCORED = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}  # by the CRPS
 EMBEDDING = 64  # numbers that carry a sample's parameters to each block
 
 
@@ -468,35 +472,27 @@ def two_members(cfg: Settings, model: Emulator, x: Tensor, batch: Batch) -> tupl
     other = noise.flip(list(range(2, x.ndim)))  # reversed, it is another draw for each cell
     if cfg.criterion == "CRPS":  # but not for an area; this one is uniform too, with variance 1
         other = math.sqrt(3) * (noise_like(noise, streams) / math.sqrt(2)).erf()
-    context = Context(*(c if c is None else torch.cat([c, c]) for c in batch.context.to(x.device)))
-    keys: dict[str, Any] = context.as_keyword(x.device)
+    keys: dict[str, Any] = batch.context.to(x.device).repeat(2).as_keyword(x.device)
     if cfg.noise_numbers:
         draws = noise_like(x.new_empty(len(x), 2, cfg.noise_numbers), streams)
         keys["draws"] = torch.cat(draws.unbind(1))
     return torch.cat([x, torch.cat([given, other], dim=1)]), keys
 
 
-def crps(model: Emulator, fields: Tensor, known: Tensor, scale: Tensor) -> Tensor:
+def crps(norm: Normalization, fields: Tensor, known: Tensor, guess: Tensor, scale: Any) -> Tensor:
     """The fair CRPS of two members, from (3, B, C, *grid) with the truth last.
 
-    It is a mean over cells and over ever larger blocks, as cells alone leave areas uncalibrated.
-    A log variable is scored in physical units too, where its extremes count.
+    Cells alone would leave areas uncalibrated and detail smooth, so blocks and spectra count too.
+    A log variable is scored in physical units as well, where its extremes count.
     """
-    norm = model.norms["data"]
-    views = [fields / scale]
+    views = [fields - guess]
     if norm.log.any():
-        slope = np.where(norm.log, np.exp(norm.mean + norm.std**2 / 2), 1) * norm.std.clip(1e-30)
-        unit = torch.from_numpy(slope).float().to(fields.device, non_blocking=True) * scale
-        views.append(norm.decode(fields.clamp(max=10)) / unit)
-    pool = F.avg_pool2d if known.ndim == 4 else F.avg_pool3d
-    total = torch.zeros_like(known.flatten(1)[:, 0])
-    for block, weight in ((1, 0.7), (4, 0.2), (16, 0.1)):
-        sides = [min(block, side) for side in known.shape[2:]]
-        share = pool(known, sides, ceil_mode=True)
-        for view in views:
-            a, b, y = (pool(each * known, sides, ceil_mode=True) for each in view)
-            scores = ((a - y).abs() + (b - y).abs() - (a - b).abs()) / 2
-            total = total + weight * scores.flatten(1).sum(1) / share.flatten(1).sum(1).clamp(1e-6)
+        physical = norm.decode_safely(fields) - norm.decode_safely(guess)
+        views.append(physical / common.beside(fields, norm.unit))
+    total: Any = 0
+    for view in views:
+        for name, (a, b, y) in common.summaries(view / scale, known).items():
+            total = total + SCORED[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
     return total / len(views)
 
 
@@ -514,7 +510,7 @@ def field_losses(
 
     Distances are in units of the guess's error, so the content loss, `loss`, starts near 1. With
     noise it scores two members, and credits their distance so as not to punish a fair spread: it is
-    then nearly the squared error of the ensemble's mean, or under L1Loss the CRPS.
+    then their CRPS, or under MSELoss nearly the squared error of the ensemble's mean.
     """
     model, forward, discriminator, discriminate = players
     x = batch.x.to(device, non_blocking=True)
@@ -523,9 +519,12 @@ def field_losses(
     real = y.nan_to_num()
     context = batch.context.to(device)
     x, keys = two_members(cfg, model, x, batch) if model.noises else (x, context.as_keyword(device))
-    fakes = (
-        forward(x, batch.wraps, **keys).unflatten(0, (-1, len(y))).transpose(0, 1)
-    )  # (B, members, ...)
+    members: Any = forward(x, batch.wraps, **keys).split(len(y))
+    if cfg.conserve:
+        members = [conserved(cfg.factor, model.norms["data"], m, real, known) for m in members]
+    fakes = torch.stack(members, dim=1)
+    given = centre(x[: len(y), : model.inputs], y.shape[2:])
+    guess = model.guess(given, y.shape[2:], context.parameters)
     *_, scale = model.trend(context.parameters)
 
     def distance(a: Tensor, b: Tensor) -> Tensor:
@@ -540,13 +539,11 @@ def field_losses(
             return distance(members[:, 0], real)
         a, b = members.unbind(1)
         if cfg.criterion == "CRPS":
-            return crps(model, torch.stack([a, b, real]), known, scale)
+            return crps(model.norms["data"], torch.stack([a, b, real]), known, guess, scale)
         return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
 
     if discriminator is None:
         return {"loss": content(fakes)}
-    given = centre(x[: len(y), : model.inputs], y.shape[2:])
-    guess = model.guess(given, y.shape[2:], context.parameters)
 
     def shown(field: Tensor) -> Tensor:
         """Beside the input, the discriminator gets the detail that is new, at unit scale."""
@@ -591,13 +588,6 @@ class Examples(common.MarginLoader):
     read = common.MarginLoader.sample
 
 
-def open_pairs(cfg: Settings, split: str, like: dict[str, Fields]) -> dict[str, Fields]:
-    """The targets and inputs of "train" or "valid"."""
-    for key in (f"{split}_data", f"{split}_input"):
-        require(getattr(cfg, key) is not None, f"{key} is not set; give {key}=FILE")
-    return common.open_fields(cfg, split, like, cfg.factor)
-
-
 def load_data(
     cfg: Settings, saved: dict[str, Any], parent: dict[str, Any]
 ) -> tuple[Examples, Examples | None]:
@@ -607,16 +597,15 @@ def load_data(
     valid = open_pairs(cfg, "valid", train) if validated else {}
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    noisy = cfg.factor > 1 if cfg.noise_channels is None else cfg.noise_channels
     needs_noise = cfg.criterion == "CRPS" or cfg.noise_numbers
-    require(noisy or not needs_noise, "criterion=CRPS and noise_numbers need noise_channels")
-    moves = tuple(range(cfg.ndim)) in cfg.vectors and not noisy
-    require(
-        moves or not cfg.eulerian, "eulerian needs no noise, and a vector as the first channels"
-    )
+    require(cfg.noisy or not needs_noise, "criterion=CRPS and noise_numbers need noise_channels")
+    moves = tuple(range(cfg.ndim)) in cfg.vectors and not cfg.noisy
+    require(moves or not cfg.eulerian, "eulerian needs no noise, and the first channels a vector")
     keys = (*MODEL_KEYS, *DISCRIMINATOR_KEYS, "optimizer")
     norms = common.normalize(cfg, keys, train, valid, saved, parent=parent)
-    return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
+    examples = Examples(cfg, train, norms)
+    examples.input_noise = cfg.input_noise
+    return examples, Examples(cfg, valid, norms) if valid else None
 
 
 def join_job(cfg: Settings, training: bool) -> Job:
@@ -850,7 +839,8 @@ def emulate(model: Emulator, call: common.Prediction) -> None:
         say("the network has no noise_channels, so all members are equal")
     call.begin((len(fields), *absent.shape))
     # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
-    tile = math.ceil((cfg.tile or max(grid)) / stride(cfg)) * stride(cfg)
+    unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
+    tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
     for index, across, spans in call.strips(len(fields), grid, tile):
         row = index % len(fields)
         seed = call.seed(index)
@@ -862,6 +852,8 @@ def emulate(model: Emulator, call: common.Prediction) -> None:
         y = model.norms["data"].decode(y)
         xp = common.library_of(y)
         missing = xp.isnan(y) | xp.asarray(absent[:, *across].copy(), device=y.device)
+        if cfg.conserve:
+            y = common.conserve_strip(fields, row, y, ~missing, across, model.norms["data"])
         call.write(index, xp.where(missing, math.nan, y), across)  # whose derivatives are then 0
 
 

@@ -33,11 +33,12 @@ from torch_ema import ExponentialMovingAverage
 import common
 from common import Array, Count, Decay, Few, Fields, Job, Loader, Many, Natural, NonNegative
 from common import Normalization, Positive, Source, Transform, WrapAround
-from common import average_in_rank_order, normal_noise, require, say
+from common import Bands, average_in_rank_order, band_vectors, normal_noise, require, say
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, Progress, noise_seed  # noqa: F401
-from common import prefetch, shapes  # noqa: F401
+from common import all_bands, prefetch, shapes, survey_sensor as survey  # noqa: F401
+from common import band_vectors as vectors_of, pool_bands as fit_normalization  # noqa: F401
 from common import normal_noise as white_noise  # noqa: F401
 
 
@@ -64,9 +65,12 @@ class Settings:
     widths: tuple[Many, ...] = (32,)  # channels of each block of an encoder, and of a decoder
     latent: Many = 8  # channels of the shared latent space
     adv_widths: tuple[Many, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
+    disagreement: NonNegative = 0.0  # fit each sensor's response; likely offsets, normalized
+    jitter: NonNegative = 0.0  # random offsets of each training scene's bands, in normalized units
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
+    criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # of the hidden bands; CRPS earns a spread
     hidden_weight: NonNegative = 1.0  # a scene's own bands, hidden from the source and asked back
     shared_weight: NonNegative = 1.0  # a translation keeps the bands that both sensors have
     reconstruction_weight: NonNegative = 1.0  # a scene, from its latent alone
@@ -133,10 +137,9 @@ class Settings:
 SCRIPT = Settings.script
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
-MODEL_KEYS += ("widths", "latent", "adv_widths")
+MODEL_KEYS += ("widths", "latent", "adv_widths", "disagreement", "criterion")
 FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
-
-Bands = dict[str, list[str]]  # of each sensor
+SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
 
 
 # The networks. Each cell is normalized by itself, so it depends only on its neighbourhood: a model
@@ -218,17 +221,26 @@ class Skip(Affine):
         self.shared = frozen(torch.tensor([float(band in source) for band in target]))
         self.scale = frozen(torch.ones(len(target)))
 
-    def fit(self, mean: Tensor, covariance: Tensor) -> None:
+    def fit(self, mean: Tensor, covariance: Tensor, jitter: float = 0.0) -> None:
         """From the moments of the target's own scenes."""
         known = self.places
         identity = torch.eye(len(mean), dtype=mean.dtype)
-        ridged = covariance + 1e-6 * identity
+        ridged = covariance + (1e-6 + jitter**2) * identity
         slopes = torch.linalg.solve(ridged[known][:, known], covariance[known])
         slopes[:, known] = identity[known][:, known]
         self.matrix[self.given] = slopes.float()
         self.shift.copy_(mean - mean[known] @ slopes)
         left = covariance.diagonal() - (covariance[known] * slopes).sum(0)
         self.scale.copy_(left.clamp(min=FLOOR**2).sqrt())
+
+    def refit(self, seen: Tensor, x: Tensor, places: list[int], jitter: float) -> None:
+        """From the target's cells `x`, and the source's bands at `places` as it would see them."""
+        design = F.pad(seen + jitter * torch.randn_like(seen), (0, 1), value=1).double()
+        normal = design.T @ design + 1e-6 * len(x) * torch.eye(design.shape[1])
+        slopes = torch.linalg.solve(normal, design.T @ x.double())
+        self.matrix[places] = slopes[:-1].float()
+        self.shift.copy_(slopes[-1])
+        self.scale.copy_((design @ slopes - x).std(0).clamp(min=FLOOR))
 
 
 class Scenes(NamedTuple):
@@ -238,6 +250,7 @@ class Scenes(NamedTuple):
     known: Tensor  # (B, *grid, 1): 0 where any band is missing, else 1
     noise: Tensor  # (B, *grid, latent), standard normal
     wraps: tuple[bool, ...]
+    spare: Any = None  # (B, *grid, latent + bands): noise for a second member, and for each band
 
 
 def average(errors: Tensor, weights: Tensor) -> Tensor:
@@ -249,6 +262,29 @@ def average(errors: Tensor, weights: Tensor) -> Tensor:
 def distance(a: Tensor, b: Tensor, unit: Tensor | float) -> Tensor:
     """Smooth L1. Under plain L1, a band that is already right still sends full-sized gradients."""
     return F.smooth_l1_loss(a / unit, b / unit, reduction="none")
+
+
+def crps(a: Tensor, b: Tensor, truth: Tensor, known: Tensor) -> Tensor:
+    """The fair CRPS of two members, for each cell and for the whole scene's mean."""
+    errors = torch.stack([a - truth, b - truth, a - b]) * known
+    means = errors.mean(tuple(range(2, truth.ndim)), keepdim=True)
+    first, second, apart = errors.abs() + SCENE_WEIGHT * means.abs()
+    return (first + second - apart) / 2
+
+
+def first_cell(x: Tensor) -> Tensor:
+    """Of white noise, one draw for each whole scene."""
+    return x[:, *[slice(1)] * (x.ndim - 2)]
+
+
+def scene_wide(cfg: Settings) -> int:
+    """Errors of calibration or of the air are alike all over a scene, as are these many latents."""
+    return cfg.latent // 2 if cfg.criterion == "CRPS" else 0
+
+
+def latent_noise(cfg: Settings, white: Tensor, whole: Tensor) -> Tensor:
+    wide = scene_wide(cfg)
+    return torch.cat([whole.expand_as(white)[..., :wide], white[..., wide:]], dim=-1)
 
 
 class Translator(nn.Module):
@@ -270,6 +306,9 @@ class Translator(nn.Module):
             )
             for s in bands
         )
+        for skip in itertools.chain(*self.skips):
+            if cfg.disagreement and skip.places:
+                skip.response = frozen(torch.zeros(4, len(skip.places)))  # of the target
         self.halo = 2 * len(cfg.widths)  # no cell sees further than this
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
@@ -282,11 +321,34 @@ class Translator(nn.Module):
         for t, (name, whitener) in enumerate(zip(examples.fields, self.whiteners, strict=True)):
             mean, covariance = examples.moments(name)
             variances, components = torch.linalg.eigh(covariance)
-            matrix = components * (variances + FLOOR**2).rsqrt() @ components.T
+            matrix = components * (variances + FLOOR**2 + self.cfg.jitter**2).rsqrt() @ components.T
             whitener.matrix.copy_(matrix)
             whitener.shift.copy_(-mean @ matrix)
             for skips in self.skips:
-                skips[t].fit(mean, covariance)
+                skips[t].fit(mean, covariance, self.cfg.jitter)
+
+    def fit_responses(self, examples: "Examples") -> None:
+        """Find how each sensor sees another's shared bands, and regress on what it sees."""
+        scenes = [examples.patches(name) for name in self.bands]
+        for s, t in itertools.permutations(range(len(scenes)), 2):
+            there = self.skips[s][t]
+            if there.given:
+                shared = scenes[s][..., there.given], scenes[t][..., there.places]
+                response, seen = common.fit_response(*shared, self.cfg.disagreement)
+                there.response.copy_(response)
+                known = ~scenes[s].isnan().any(-1)
+                self.skips[t][s].refit(seen[known], scenes[s][known], there.places, self.cfg.jitter)
+
+    def view(self, s: int, t: int, scenes: Scenes, jitter: float = 0.0) -> Tensor:
+        """Sensor s's scenes as t would see them. Of t's own bands, only the guess is known."""
+        there = self.skips[s][t]
+        noise = scenes.x * 0 if scenes.spare is None else scenes.spare[..., self.cfg.latent :]
+        x = scenes.x + jitter * first_cell(noise)
+        seen = there(x)
+        if self.cfg.disagreement and there.places:
+            shared = x[..., there.given], scenes.known, noise[..., there.given]
+            seen[..., there.places] = common.respond(there.response, *shared)
+        return seen
 
     def encode(self, s: int, x: Tensor, scenes: Scenes) -> tuple[Tensor, Tensor, Tensor]:
         """A draw of the latent, its mean and the log of its deviation."""
@@ -339,22 +401,30 @@ class Translator(nn.Module):
 
                 # Detached, or the translation would learn to smuggle the source's bands through.
                 views = [fake.detach()] if cycles else []
-                hides = len(back.places) < x.shape[-1]  # t lacks some of these bands
+                asked = torch.ones_like(back.shared) if self.cfg.disagreement else 1 - back.shared
+                hides = len(back.places) < x.shape[-1] or self.cfg.disagreement
                 if hides:
-                    # The scene as t would see it. Of t's own bands, nothing is known but the guess.
-                    unknown = scenes.noise.flip(1)[..., :1] * there.scale * (1 - there.shared)
-                    views.append(guess + unknown)
+                    white = scenes.noise.flip(1)[..., scene_wide(self.cfg), None]
+                    unknown = white * there.scale * (1 - there.shared)
+                    views.append(self.view(s, t, scenes, self.cfg.jitter) + unknown)
                 if not views:
                     continue
-                seen = torch.stack(views)  # both go back in one pass
-                z_again, again, _ = self.encode(t, seen, scenes)
+                seen = torch.stack(views)  # all go back in one pass
+                z_again, again, log_std = self.encode(t, seen, scenes)
+                if scored := hides and self.cfg.criterion == "CRPS":  # a second member
+                    other = again[-1:] + log_std[-1:].exp() * scenes.spare[..., : self.cfg.latent]
+                    z_again = torch.cat([z_again, other])
+                    seen = torch.cat([seen, seen[-1:]])
                 found = self.decode(t, s, seen, z_again, scenes)
                 errors = distance(found, x.expand_as(found), back.scale)
                 if cycles:
                     terms["cycle"].append(average(errors[0], known))
                     terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
                 if hides:
-                    terms["hidden"].append(average(errors[-1], known * (1 - back.shared)))
+                    error = (
+                        crps(found[-2], found[-1], x, known) / back.scale if scored else errors[-1]
+                    )
+                    terms["hidden"].append(average(error, known * asked))
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
 
 
@@ -415,9 +485,13 @@ def translation_losses(
     streams = common.generators(batch.seeds, device)
     seen = []
     for x, wraps in zip(batch.x, batch.wraps, strict=True):
-        shape = (*x.shape[1:-1], cfg.latent)
-        noise = torch.stack([torch.randn(shape, generator=g, device=device) for g in streams])
-        seen.append(to_scenes(x.to(device, non_blocking=True), noise, wraps))
+        x = x.to(device, non_blocking=True)
+        white = common.noise_like(x.new_empty(*x.shape[:-1], cfg.latent), streams)
+        scenes = to_scenes(x, latent_noise(cfg, white, first_cell(white)), wraps)
+        if cfg.criterion == "CRPS" or cfg.disagreement or cfg.jitter:
+            white = common.noise_like(torch.cat([white, x], dim=-1), streams)
+            scenes = scenes._replace(spare=latent_noise(cfg, white, first_cell(white)))
+        seen.append(scenes)
     terms, translations = forward(seen)
     loss: Any = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
     logged = {name: term.detach() for name, term in terms.items()}
@@ -471,81 +545,6 @@ def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[st
     return fields
 
 
-def all_bands(bands: Bands) -> list[str]:
-    """In order of first mention, which is that of a list of transforms."""
-    return list(dict.fromkeys(itertools.chain(*bands.values())))
-
-
-def vectors_of(cfg: Settings, bands: Bands, name: str) -> common.Vectors:
-    """A sensor's vectors, as channels. A number that names no band is a place in `all_bands`."""
-    order = all_bands(bands)
-    lookup = {str(place): band for place, band in enumerate(order)} | {band: band for band in order}
-    vectors = [[lookup.get(str(band)) for band in vector] for vector in cfg.vectors]
-    used = list(itertools.chain(*vectors))
-    fits = all(len(vector) == cfg.ndim for vector in vectors) and len({*used} - {None}) == len(used)
-    require(fits, f"vectors must list {cfg.ndim} of {order} for each vector, and none twice")
-    own = [tuple(bands[name].index(b) for b in vector if b in bands[name]) for vector in vectors]
-    require({*map(len, own)} <= {0, cfg.ndim}, f"vectors: sensor '{name}' has only a part of one")
-    return tuple(vector for vector in own if vector)
-
-
-def fit_normalization(
-    cfg: Settings, bands: Bands, fields: dict[str, Fields]
-) -> dict[str, Normalization]:
-    """Each band gets one mean and deviation, pooled over the sensors that have it."""
-    norms = {name: survey(cfg, bands, name, each) for name, each in fields.items()}
-    for band in all_bands(bands):
-        places = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
-        means, stds = np.array([(n.mean.flat[at], n.std.flat[at]) for n, at in places]).T
-        for norm, at in places:
-            norm.mean[at] = means.mean()
-            norm.std[at] = np.sqrt(np.mean(stds**2) + means.var())
-    for name, norm in norms.items():
-        norm.tie(vectors_of(cfg, bands, name))
-    return norms
-
-
-def inherit_scales(
-    cfg: Settings, bands: Bands, norms: dict[str, Normalization], parent: Any
-) -> None:
-    """For `init_from`: a band that the parent knew keeps its scale, in a new sensor too."""
-    common.require_like_parent(cfg, MODEL_KEYS, parent)
-    known: dict[str, tuple[Array, Array]] = {}
-    for name, norm in common.norms_in(parent).items():
-        own = parent["bands"][name]
-        changed = f"sensor '{name}' had the bands {own} in {cfg.init_from}"
-        require(bands.get(name, own) == own, f"{changed}; match them, or give it another name")
-        known |= {band: (norm.mean[at], norm.std[at]) for at, band in enumerate(own)}
-    for name, norm in norms.items():
-        scales = [
-            known.get(band, (norm.mean[at], norm.std[at])) for at, band in enumerate(bands[name])
-        ]
-        mean, std = map(np.stack, zip(*scales, strict=True))
-        norms[name] = common.rescaled(norm, mean, std, learnt=True)
-
-
-def renumbered(weights: dict[str, Tensor], before: Bands, now: Bands) -> dict[str, Tensor]:
-    """A parent's weights, under the places that its sensors now have. Others' are left out."""
-    places = {str(at): str(list(now).index(name)) for at, name in enumerate(before) if name in now}
-    moved = {}
-    for name, weight in weights.items():
-        kind, *rest = name.split(".")
-        count = 2 if kind == "skips" else 1  # of the sensors that it belongs to
-        if set(rest[:count]) <= set(places):
-            moved[".".join([kind, *map(places.__getitem__, rest[:count]), *rest[count:]])] = weight
-    return moved
-
-
-def survey(cfg: Settings, bands: Bands, name: str, fields: Fields) -> Normalization:
-    """A sensor's own statistics."""
-    order = all_bands(bands)
-    each = f"one for each of {order}"
-    transforms = common.one_each(cfg.transform, len(order), "transform", each)
-    epsilons = common.one_each(cfg.log_epsilon, len(order), "log_epsilon", each)
-    own = [order.index(band) for band in bands[name]]
-    return Normalization.fit(fields, [transforms[at] for at in own], [epsilons[at] for at in own])
-
-
 class Examples:
     """The training or validation set. Scenes are in no relation, so each sensor has a loader."""
 
@@ -555,7 +554,7 @@ class Examples:
         self.norms = norms
         self.loaders = {}
         for place, (name, own) in enumerate(fields.items()):
-            vectors = {name: vectors_of(cfg, read_sensors(cfg)[1], name) if cfg.vectors else ()}
+            vectors = {name: band_vectors(cfg, read_sensors(cfg)[1], name) if cfg.vectors else ()}
             self.loaders[name] = Loader(cfg, {name: own}, norms, stream=[place], vectors=vectors)
 
     def __len__(self) -> int:
@@ -569,6 +568,12 @@ class Examples:
 
     def moments(self, name: str) -> tuple[Tensor, Tensor]:
         return self.norms[name].moments(self.fields[name])
+
+    def patches(self, name: str) -> Tensor:
+        """(N, *sides, bands): small parts of many scenes."""
+        picks = common.spread_out(len(self.loaders[name]), 512)
+        scenes = (self.read(name, at, common.sample_rng(self.cfg, None, at), False) for at in picks)
+        return torch.tensor(np.stack([x[*[slice(16)] * self.cfg.ndim] for x in scenes])).float()
 
     def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Array:
         """(*grid, bands). In validation a sensor with fewer samples runs out, and gives NaN."""
@@ -599,10 +604,11 @@ def load_data(
     valid = open_sensors(cfg, sensors, "valid_data") if validated else {}
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
-    fitted = None if saved else fit_normalization(cfg, bands, train)
+    fitted = None if saved else common.pool_bands(cfg, bands, train)
     if parent and fitted:
-        inherit_scales(cfg, bands, fitted, parent)
-    vectors = {name: vectors_of(cfg, bands, name) for name in bands}
+        common.require_like_parent(cfg, MODEL_KEYS, parent)
+        common.inherit_band_scales(cfg, bands, fitted, parent)
+    vectors = {name: band_vectors(cfg, bands, name) for name in bands}
     norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, fitted, vectors)
     return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
 
@@ -679,8 +685,11 @@ def validate(cfg: Settings, job: Job, model: Translator, examples: Examples) -> 
         for s, t in itertools.permutations(range(len(counts)), 2):
             x = batch.x[t].to(job.device)
             scenes = to_scenes(x, x.new_zeros(()), batch.wraps[t])
+            streams = common.generators(batch.seeds, job.device)
+            spare = common.noise_like(F.pad(x, (cfg.latent, 0)), streams)
+            seen = model.view(t, s, scenes._replace(spare=spare))
             with job.autocast():
-                found = model.translate(s, t, model.skips[t][s](scenes.x), scenes)
+                found = model.translate(s, t, seen, scenes)
             skip = model.skips[s][t]
             errors = (found - scenes.x).abs() / skip.scale.where(skip.shared == 0, 1)
             total += average(errors, scenes.known).sum() / counts[t]
@@ -702,10 +711,12 @@ def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None
     if not run.saved:
         model.fit_skips(examples)
     if parent := run.parent:
-        common.inherit_weights(model, renumbered(parent["ema"], parent["bands"], bands))
+        common.inherit_weights(model, common.renumbered(parent["ema"], parent["bands"], bands))
         if parent["config"]["adv_widths"] == cfg.adv_widths:
-            weights = renumbered(parent["discriminator"], parent["bands"], bands)
+            weights = common.renumbered(parent["discriminator"], parent["bands"], bands)
             common.inherit_weights(discriminator, weights)
+    if cfg.disagreement and not run.saved:
+        model.fit_responses(examples)
     modules = [model.to(job.device), discriminator.to(job.device)]
     ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
     if job.device.type == "cpu" and job.ranks > 2:
@@ -779,7 +790,9 @@ def translate_tile(
     halos = [common.with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes]
     cells, inside = map(list, zip(*halos, strict=True))
     x = torch.from_numpy(read(cells)).movedim(0, -1)[None].to(job.device)
-    noise = normal_noise(seed, cfg.latent, cells) if cfg.members else torch.zeros(())
+    white = normal_noise(seed, cfg.latent, cells)
+    whole = normal_noise(seed, cfg.latent, [np.zeros(1)] * cfg.ndim)
+    noise = latent_noise(cfg, white, whole) if cfg.members else torch.zeros(())
     scenes = to_scenes(x.contiguous(), noise.to(job.device), wraps)
     with job.autocast():
         y = model.translate(pair[0], pair[1], scenes.x, scenes)

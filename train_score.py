@@ -38,7 +38,7 @@ import common
 from common import NO_CONTEXT, Array, Context, Count, Decay, Few, FewOrZero, Fields, Job, Many
 from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
 from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, extend
-from common import from_patches, generators, noise_like, require, say, to_patches
+from common import Share, from_patches, generators, noise_like, require, say, to_patches
 
 # Names that programs import from here.
 from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, noise_seed  # noqa: F401
@@ -60,6 +60,7 @@ class Settings:
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
     vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
     input_vectors: Vectors | None = None  # the input's; null is the same as vectors
     transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
@@ -76,7 +77,7 @@ class Settings:
     patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
     static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
-    sigma_max: Positive = 80.0  # highest noise level
+    sigma_max: Positive = 80.0  # highest noise level; unless given, it rises to suit the data
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
     sigma_median: Positive = 0.3  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
@@ -153,6 +154,7 @@ MODEL_KEYS = (
     *("markov_order", "widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
     *("vectors", "input_vectors", "holes"),
 )
+HEADROOM = 8  # sigma_max over the strongest mode, whose samples are then 0.8% narrow
 
 
 # The network. It has no normalization or attention, so a cell depends only on its neighbourhood:
@@ -517,8 +519,14 @@ def validate(cfg: Settings, job: Job, model: Denoiser, examples: Examples) -> fl
 def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
     """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
     run = common.Run(cfg, job, given)
-    cfg = run.cfg
+    cfg = run.cfg = dataclasses.replace(run.cfg)
+    automatic = cfg.sigma_max == Settings.sigma_max and "sigma_max" not in (given or ())
+    if automatic and (earlier := run.saved or run.parent):
+        cfg.sigma_max = earlier["config"]["sigma_max"]
     examples, held_out = load_data(cfg, run.saved, run.parent)
+    if automatic and not earlier:  # sampling starts from noise alone, which must drown every mode
+        cfg.sigma_max = max(cfg.sigma_max, float(round(HEADROOM * examples.largest_amplitude())))
+        say(f"sigma_max is {cfg.sigma_max:g}")
     common.require_room_for(Denoiser, cfg, examples.norms)
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, examples.norms).to(job.device)

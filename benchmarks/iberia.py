@@ -7,6 +7,7 @@ import numpy as np
 from scoring import fair_crps
 
 import common
+from benchmarks.ensembles import runs_of
 from benchmarks.speed import experiment
 from common import Array
 
@@ -87,10 +88,10 @@ def iberia(_: Path) -> dict[str, Any]:
         for method in (analogues, regression):
             figures[method.__name__ + title] = scores(method(*components, observed), truth)
     for name in ("fields_iberia", "score_iberia"):
-        script, cfg = experiment(name)
-        if Path(cfg.run_dir, "checkpoint.pt").exists():
+        script = experiment(name)[0]
+        for run in runs_of(name):
             keys = {"members": MEMBERS, "parameters": load("ncep/valid.calendar")}
-            figures[name] = scores(script.generate(script.load(cfg.run_dir), now, **keys), truth)
+            figures[run.name] = scores(script.generate(script.load(run), now, **keys), truth)
     return figures
 
 

@@ -1,7 +1,6 @@
 """The skill of trained models, beside exact answers and simple methods."""
 
 import itertools
-import json
 import subprocess
 import sys
 import time
@@ -10,15 +9,19 @@ from types import ModuleType
 from typing import Any
 
 import debias
+import demo_data
 import evaluate
 import grids
 import numpy as np
 import torch
+from scoring import fair_crps
 
-import common
 import train_consistency
 import train_score
+from benchmarks.conditioning import trained
+from benchmarks.ensembles import mean_spectra, runs_of, spread_skill
 from benchmarks.memory import peak_anonymous
+from benchmarks.sensors import bands  # noqa: F401  (released here)
 from benchmarks.speed import experiment, joined
 from common import Array, Fields
 
@@ -137,16 +140,6 @@ def predicted(folder: Path, name: str, **changes: Any) -> Array:
     return y if cfg.members else y[None]
 
 
-def mean_spectra(pred: Array, truth: Array, periodic: bool) -> Array:
-    """`grids.spectra` over all samples and channels."""
-    fields = np.ndindex(truth.shape[:2])
-    each = [
-        grids.spectra(pred[:, *at].astype(float), truth[at].astype(float), periodic)
-        for at in fields
-    ]
-    return np.mean(each, axis=0)
-
-
 def boxes(folder: Path) -> dict[str, Any]:
     """Copies of a validation box, side by side, whose exact answer is copies of its own."""
     script, cfg = experiment("fields")
@@ -183,10 +176,12 @@ def superres(folder: Path) -> dict[str, Any]:
     truth = np.load(experiment("fields_superres")[1].valid_data)
     figures = {}
     nyquist = truth.shape[-1] // 4
-    for run in ("fields_superres", "fields_superres_plain"):
-        pred = predicted(folder, "fields_superres", run_dir=f"runs/{run}", members=2)
+    for run in runs_of("fields_superres"):
+        pred = predicted(folder, "fields_superres", run_dir=str(run), members=2)
         power, true_power, cross = mean_spectra(pred, truth, periodic=True)
-        figures[run] = {
+        figures[run.name] = {
+            "crps": fair_crps(pred, truth).mean(),
+            "spread_skill": spread_skill(pred - truth),
             "melr_on_new_scales": np.abs(np.log(power / true_power))[nyquist:].mean(),
             "least_r_to_half_coarse_nyquist": (cross / np.sqrt(power * true_power))[
                 : nyquist // 2
@@ -196,118 +191,39 @@ def superres(folder: Path) -> dict[str, Any]:
 
 
 def t2m(folder: Path) -> dict[str, Any]:
-    """From 4x block means of each hour, with and without the discriminator."""
-    files = {}
-    for split in ("train", "valid"):
-        files[f"{split}_data"] = f"data/weather_era5_uk_t2m/{split}.npy"
-        files[f"{split}_input"] = str(folder / f"{split}.npy")
-        np.save(
-            files[f"{split}_input"],
-            grids.block_means(common.open_array(files[f"{split}_data"]), 4),
-        )
-    truth = Fields("truth", files["valid_data"], 2)
-    coarse = np.load(files["valid_input"])
+    """fields_t2m, from 4x block means of each hour, with and without a discriminator."""
+    truth = Fields("truth", experiment("fields_t2m")[1].valid_data, 2)
+    coarse = grids.block_means(np.stack([truth.read(row) for row in range(len(truth))]), 4)
 
     def scores(pred: Array) -> dict[str, float]:
         s = evaluate.score_channel(pred, truth, channel=0, periodic=False, wet=0.1, pool=4)
         return {k: s[k] for k in ("rmse", "crps", "melr", "spread_skill") if np.isfinite(s[k])}
 
-    bicubic = torch.nn.functional.interpolate(
-        torch.from_numpy(coarse), scale_factor=4, mode="bicubic"
-    )
+    bicubic = torch.nn.functional.interpolate(torch.tensor(coarse), scale_factor=4, mode="bicubic")
     figures = {"bicubic": scores(bicubic.numpy()[None])}
-    flat: dict[str, Any] = {
-        "ndim": 2,
-        "periodic": False,
-        "vectors": [],
-        "augment": False,
-        "crop": None,
-    }
-    flat |= {"factor": 4, "patch": 4, "widths": [64], "batch_size": 8, "criterion": "L1Loss"}
-    flat |= {"optimizer": "AdamW", "lr": 0.003}
     for adversarial in (False, True):
-        changes = (
-            files | flat | {"adversarial": adversarial, "run_dir": str(folder / str(adversarial))}
-        )
-        script, cfg = experiment("fields_superres", **changes, steps=1200)
-        start = time.monotonic()
-        with joined(script, cfg) as job:
-            script.train(cfg, job)
-        seconds = time.monotonic() - start
-        pred = predicted(
-            folder, "fields_superres", **changes, input=files["valid_input"], members=8
-        )
+        keys = {"adversarial": True, "adv_weight": 0.5, "betas": [0.5, 0.99]} if adversarial else {}
+        script, cfg = experiment("fields_t2m", run_dir=str(folder / str(adversarial)), **keys)
+        model, seconds = trained(script, cfg)
+        pred = script.generate(model, coarse, members=8)
         figures[f"adversarial={adversarial}"] = scores(pred) | {"training_seconds": seconds}
     return figures
 
 
-def bands(folder: Path) -> dict[str, Any]:
-    """The bands that the source lacks, beside a regression fitted to the target's training data."""
-
-    def load(source: Any) -> Array:
-        fields = Fields("data", source, 2)
-        return np.stack([fields.read(row) for row in range(len(fields))])
-
-    def compare(
-        name: str, run: Path, source: str, target: str, truth: dict[str, Array]
-    ) -> dict[str, Any]:
-        a, b = (experiment(name)[1].sensors[each] for each in (source, target))
-        shared = [band for band in a["bands"] if band in b["bands"]]
-        new = [b["bands"].index(band) for band in truth]
-        y = np.stack(list(truth.values()), 1)
-        seen = np.moveaxis(load(b["train_data"]), 1, -1)
-
-        def design(x: Array, own: list[str]) -> Array:
-            x = x[..., [own.index(band) for band in shared]].reshape(-1, len(shared))
-            return np.column_stack([x, np.ones(len(x))])
-
-        slopes = np.linalg.lstsq(design(seen, b["bands"]), seen[..., new].reshape(-1, len(new)))[0]
-        line = design(np.moveaxis(load(a["valid_data"]), 1, -1), a["bands"]) @ slopes
-        pair = {"run_dir": str(run), "source": source, "target": target, "input": a["valid_data"]}
-        pred = predicted(folder, name, **pair)[:, :, new]
-        spectra = [mean_spectra(pred[:, :, [at]], y[:, [at]], False) for at in range(len(new))]
-        figures = {
-            "bands": list(truth),
-            "mae": np.abs(pred[0] - y).mean((0, 2, 3)).tolist(),
-            "linear_mae": np.abs(line - np.moveaxis(y, 1, -1).reshape(line.shape)).mean(0).tolist(),
-            "transfer_error_to_half_nyquist": [
-                np.abs(np.sqrt(p / q) - 1)[: len(p) // 2].max() for p, q, _ in spectra
-            ],
+def shells(folder: Path) -> dict[str, Any]:
+    """The amplitude of the initial conditions that runs of `score` draw for new simulations."""
+    simulate = [demo_data.__file__, "cosmo", "--seed", "2", "--out", str(folder)]
+    subprocess.run([sys.executable, *simulate], check=True, stdout=sys.stderr)
+    density, truth = (np.load(folder / f"cosmo/valid_{name}.npy") for name in ("density", "linear"))
+    figures = {}
+    for run in runs_of("score"):
+        members = train_score.generate(train_score.load(run), density, members=2, stochasticity=1)
+        power, true_power, cross = mean_spectra(members, truth, periodic=True)
+        transfer = np.sqrt(power / true_power)
+        figures[run.name] = {
+            "transfer": transfer.tolist(),
+            "largest_error": abs(transfer - 1).max(),
+            "r_at_half_nyquist": (cross / np.sqrt(power * true_power))[len(power) // 2 - 1],
+            "spread_skill": spread_skill(members - truth),
         }
-        members = predicted(folder, name, **pair, members=4)[:, :, new]
-        spread = np.sqrt(1.25 * members.var(0, ddof=1).mean((0, 2, 3)))
-        figures["spread_skill"] = (
-            spread / np.sqrt(((members.mean(0) - y) ** 2).mean((0, 2, 3)))
-        ).tolist()
-        for path in sorted(run.glob("snapshot_*.pt")):
-            found = predicted(folder, name, **pair, checkpoint=str(path))[0][:, new]
-            errors = np.abs(found - y).mean((0, 2, 3)) / figures["linear_mae"]
-            figures.setdefault("snapshot_errors", []).append(errors.mean())
-        return figures
-
-    def paired(name: str, run: Path, source: str, target: str) -> dict[str, Any]:
-        a, b = (experiment(name)[1].sensors[each] for each in (source, target))
-        truth = dict(zip(b["bands"], load(b["valid_data"]).swapaxes(0, 1), strict=True))
-        return compare(
-            name, run, source, target, {k: v for k, v in truth.items() if k not in a["bands"]}
-        )
-
-    figures: dict[str, Any] = {}
-    for run in sorted(Path("runs").glob("gan_goes*")):
-        figures[run.name] = paired("gan_goes", run, "A", "B")
-    if (run := Path("runs/gan_landsat")).exists():
-        green = {"green": load("data/sat_landsat8_oli/valid.npy")[:, 2]}
-        figures[run.name] = compare(run.name, run, "landsat", "sentinel", green)
-    if (run := Path("runs/gan")).exists():
-        pairs = {
-            f"{s} to {t}": paired("gan", run, s, t) for s, t in itertools.permutations("abc", 2)
-        }
-        figures[run.name] = pairs
-        if steps := [int(path.stem[-7:]) for path in sorted(run.glob("snapshot_*.pt"))]:
-            log = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-            scores = [line["valid_loss"] for line in log if line["step"] in steps]
-            true = np.mean([each.pop("snapshot_errors") for each in pairs.values()], axis=0)
-            tracking = {"valid_loss": scores, "true_error_over_linear": true.tolist()}
-            figures["tracking"] = tracking | {"correlation": np.corrcoef(scores, true)[0, 1]}
-    common.require(figures, "no run of gan, gan_goes or gan_landsat is in runs/; train one")
     return figures

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scoringrules
 import torch
 import torch.nn.functional as F
 from launch import assert_same_losses, assert_same_run, call, checkpoint, metrics, run
@@ -250,20 +249,6 @@ def test_holes_are_drawn_shown_and_filled(files):
         x[..., :4] = value
         filled.append(train_score.generate(model, x, sample_steps=3, common_noise=True))
     assert np.isfinite(filled).all() and abs(filled[0] - filled[1]).max() > 1e-4
-
-
-def test_the_crps_loss_is_the_fair_crps_of_cells_and_blocks(files):
-    call("train_fields", **TINY | PAIRED | NOISY)
-    fields = torch.randn(3, 1, 1, 16, 16)
-    expected = 0
-    for side, weight in ((1, 0.7), (4, 0.2), (16, 0.1)):
-        *members, truth = F.avg_pool2d(fields[:, 0], side).numpy()
-        fair = scoringrules.crps_ensemble(truth, np.stack(members, -1), estimator="fair")
-        expected += weight * fair.mean() / 2
-    loss = train_fields.crps(
-        train_fields.load("run"), fields, torch.ones(1, 1, 16, 16), torch.tensor(2)
-    )
-    assert loss.item() == pytest.approx(expected, 1e-5)
 
 
 def test_one_pass_learns_a_known_spread(rng):

@@ -109,7 +109,7 @@ def test_the_teacher_is_its_own_average(rng):
 def test_training_learns_a_distribution_that_is_not_gaussian(rng):
     """Every cell is -1 or 1, for which the exact flow is the sign."""
     settings = {"widths": [16], "steps": 600, "batch_size": 16, "lr": 0.01, "sigma_max": 10}
-    train(rng.choice([-1, 1], (256, 1, 6, 6)), **settings, periodic=True)
+    train(rng.choice([-1, 1], (256, 1, 6, 6)), **settings, periodic=True, crps_weight=0)
     x = predict(length=64)
     assert x.shape == (64, 1, 6, 6)
     assert (abs(abs(x) - 1) < 0.3).mean() > 0.7  # 0.29 for a Gaussian

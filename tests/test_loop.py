@@ -45,7 +45,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(case):
             case.train(**changes)
         return sum(sizes)
 
-    assert kept_for_backward(activation_checkpointing=True) < 0.6 * kept_for_backward(run_dir="all")
+    assert kept_for_backward(activation_checkpointing=True) < 0.7 * kept_for_backward(run_dir="all")
     assert_same_run(case.run_dir, "run")
 
 

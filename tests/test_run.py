@@ -224,9 +224,12 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(solo, monkeypa
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_auto_takes_bf16_only_where_it_is_native(solo, monkeypatch, native):
+@pytest.mark.parametrize("feature", ["amx_bf16", "sse4a", "avx512_fp16"])
+def test_auto_takes_bf16_only_where_it_is_native_and_fast(solo, monkeypatch, native, feature):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert ("bfloat16" in solo.train(precision="auto", steps=1).out) == native
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    chosen = "bfloat16" in solo.train(precision="auto", steps=1).out
+    assert chosen == (native and feature != "avx512_fp16")
 
 
 @pytest.mark.slow

@@ -23,11 +23,14 @@ Beside other libraries, from the `bench` extra:
 
 Skill:
     wiener       a trained posterior against the exact one
+    shells       the runs of `score`, on new simulations: the amplitude at each scale
     rain         the runs consistency_mrms and score_mrms, side by side
     boxes        the run `fields` on 128³ and 256³: memory, time and seams
-    superres     the runs fields_superres and fields_superres_plain, side by side
-    t2m          super-resolution of real temperature, beside bicubic interpolation
-    bands        the runs gan, gan_goes* and gan_landsat, beside linear regression
+    superres     the runs fields_superres*, side by side
+    t2m          fields_t2m with a discriminator and without, beside bicubic interpolation
+    spread       the downscalers' runs on real data: CRPS, spectra and spread/skill
+    bands        the runs of train_gan.py, beside regression and boosting (the `bench` extra)
+    disagree     writes the data of gan_disagreeing
     shortcuts    the runs score and score_mrms, sampled with few evaluations and with many
 
 Conditioning:
@@ -57,11 +60,13 @@ import torch
 
 sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
 from benchmarks.conditioning import cosmologies, darcy, finetune, geography, holes, hourly
+from benchmarks.ensembles import spread
 from benchmarks.gpu import gpu
 from benchmarks.iberia import correction, iberia
 from benchmarks.memory import activations, memory, tools
 from benchmarks.peers import quality, sampling, shortcuts
-from benchmarks.skill import bands, boxes, rain, superres, t2m, wiener
+from benchmarks.sensors import bands, disagree
+from benchmarks.skill import boxes, rain, shells, superres, t2m, wiener
 from benchmarks.sooner import sooner
 from benchmarks.speed import loading, pipeline, published, ranks, throughput
 from common import exit_on_bad_input, expand
@@ -83,7 +88,7 @@ def hardware() -> dict[str, Any]:
 def main() -> None:
     speed = (throughput, published, gpu, pipeline, loading, ranks, activations, memory, tools)
     beside = (sooner, quality, sampling, shortcuts, darcy)
-    skill = (wiener, rain, boxes, superres, t2m, bands)
+    skill = (wiener, shells, rain, boxes, superres, t2m, spread, bands, disagree)
     conditioned = (iberia, correction, cosmologies, holes, finetune, hourly, geography)
     every: Any = (*speed, *beside, *skill, *conditioned)
     benchmarks = {each.__name__: each for each in every}

@@ -1,0 +1,348 @@
+"""What makes an ensemble as wide as its error, against distributions that are known."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scoringrules
+import torch
+from launch import call, checkpoint
+from scipy import ndimage, stats
+
+import common
+import train_consistency
+import train_fields
+import train_gan
+import train_score
+from benchmarks import ensembles, sensors
+
+QUICK = {"train_data": "x.npy", "run_dir": "run", "warmup": 5, "precision": "fp32"}
+
+
+def block_means(x, factor):
+    return x.reshape(*x.shape[:-2], -1, factor, x.shape[-1] // factor, factor).mean((-3, -1))
+
+
+def detail_width(members, y, factor):
+    """The deviation about the block means, over that of unit white noise."""
+    detail = members - np.kron(y, np.ones((factor, factor)))
+    return detail.std() / np.sqrt(1 - factor**-2)
+
+
+# The scores
+
+
+def normalization(x, transform="none", epsilon=0.0):
+    np.save("fitted.npy", x)
+    return common.Normalization.fit(common.Fields("data", "fitted.npy", 2), transform, epsilon)
+
+
+def test_the_score_of_cells_is_the_fair_crps_of_the_known_ones(rng, monkeypatch):
+    monkeypatch.setattr(
+        train_fields, "SCORED", dict.fromkeys(train_fields.SCORED, 0) | {"cells": 1}
+    )
+    fields = torch.randn(3, 4, 2, 6, 7)
+    known = (torch.rand(4, 2, 6, 7) > 0.3).float()
+    norm = normalization(rng.random((2, 2, 6, 7)))
+    found = train_fields.crps(norm, fields, known, torch.randn(4, 2, 6, 7), 2.0)
+    cells = scoringrules.crps_ensemble(fields[2].numpy(), fields[:2].numpy(), 0, estimator="fair")
+    expected = (cells * known.numpy()).sum((1, 2, 3)) / known.sum((1, 2, 3)).numpy() / 2
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_summaries_are_means_of_areas_and_amplitudes_of_waves():
+    x = torch.randn(2, 3, 1, 15, 30)
+    found = common.summaries(x, torch.ones(3, 1, 15, 30))
+    for name, side in {"small areas": 5, "large areas": 15}.items():
+        means = block_means(x, side).flatten(2)
+        torch.testing.assert_close(found[name], means / means.shape[-1])
+    amplitudes = abs(np.fft.rfft2(x.numpy(), norm="ortho")).reshape(2, 3, -1)
+    np.testing.assert_allclose(found["spectrum"] * amplitudes.shape[-1], amplitudes, atol=1e-5)
+
+
+@pytest.mark.parametrize("script", ["fields", "consistency"])
+def test_the_whole_score_is_least_for_the_true_width_and_correlation(rng, script):
+    def draw(count, width=1.0, blur=1.0):
+        x = ndimage.gaussian_filter(rng.standard_normal((count, 400, 1, 16, 16)), blur, axes=(3, 4))
+        return torch.tensor(width * x / x.std()).float()
+
+    truth = draw(1)
+    norm = normalization(truth[0].numpy())
+    known = torch.ones_like(truth[0])
+
+    def score(**wrong):
+        fields = torch.cat([draw(2, **wrong), truth])
+        if script == "fields":
+            return train_fields.crps(norm, fields, known, 0 * known, 1.0).mean()
+        cfg = train_consistency.Settings(factor=4)
+        return train_consistency.proper_score(cfg, norm, fields, known).mean()
+
+    mistakes = [{"width": 0.7}, {"width": 1.4}, {"blur": 0.3}, {"blur": 3}]
+    assert score() < min(score(**wrong) for wrong in mistakes)
+
+
+# train_fields.py
+
+
+def test_noise_brings_the_crps_unless_another_criterion_is_named():
+    cases = [({}, "MSELoss"), ({"factor": 2}, "CRPS"), ({"noise_channels": 1}, "CRPS")]
+    cases += [({"factor": 2, "noise_channels": 0}, "MSELoss")]
+    cases += [({"factor": 2, "criterion": "L1Loss"}, "L1Loss")]
+    for keys, criterion in cases:
+        assert train_fields.Settings(**keys).criterion == criterion
+    earlier = train_fields.Settings(factor=2, criterion="MSELoss")
+    resumed = common.keep_earlier_settings(train_fields.Settings(factor=2), earlier, None)
+    assert resumed.criterion == "MSELoss"
+
+
+def test_fine_fields_alone_train_as_their_block_means_would(rng):
+    x = rng.standard_normal((6, 2, 8, 12)).cumsum(-1)
+    np.save("x.npy", x)
+    np.save("coarse.npy", block_means(x, 2))
+    settings = QUICK | {"factor": 2, "widths": [8], "steps": 3, "crop": 4, "augment": True}
+    call("train_fields", **settings)
+    call("train_fields", **settings | {"train_input": "coarse.npy", "run_dir": "paired"})
+    found, expected = (train_fields.load(run) for run in ("run", "paired"))
+    a, b = (
+        train_fields.generate(m, block_means(x, 2), common_noise=True) for m in (found, expected)
+    )
+    np.testing.assert_allclose(a, b, atol=1e-3)
+    uneven = settings | {"factor": 5, "run_dir": "uneven"}
+    assert "does not divide" in call("train_fields", **uneven, status=2).err
+    paired = settings | {"train_input": "coarse.npy", "conserve": True, "run_dir": "refused"}
+    assert "train_input=null" in call("train_fields", **paired, status=2).err
+
+
+def test_conserved_fields_keep_each_block_in_any_tile_and_pass_gradients(rng):
+    x = rng.standard_normal((6, 3, 12, 18)).cumsum(-1)
+    x[:, 0] = np.expm1(x[:, 0] / 2).clip(0)
+    x[:, 2] = 4
+    x[:, :, :4, :5] = np.nan
+    np.save("x.npy", x)
+    keys = {"transform": ["log", "none", "none"], "log_epsilon": 0.1, "factor": 3, "conserve": True}
+    call("train_fields", **QUICK | keys, widths=[8], steps=4, lr=0.05, patch=2)
+    model = train_fields.load("run")
+
+    def known_means(fine):
+        counts = block_means(~np.isnan(fine), 3)
+        return block_means(np.nan_to_num(fine), 3) / np.where(counts, counts, np.nan)
+
+    y = known_means(x)
+    whole = train_fields.generate(model, y, members=2, tile=None)
+    np.testing.assert_allclose(known_means(whole), [y, y], atol=1e-5, rtol=1e-5)
+    np.testing.assert_allclose(train_fields.generate(model, y, members=2, tile=4), whole, atol=1e-4)
+    assert np.nanmin(whole[:, :, 0]) == 0 and (np.isnan(whole) == np.isnan(x)).all()
+
+    given = torch.tensor(y, requires_grad=True)
+    train_fields.generate(model, given)[:, 1].nansum().backward()
+    np.testing.assert_allclose(given.grad[:, 1, 2:, 2:], 9, atol=1e-3)  # the cells in a block
+
+
+@pytest.mark.parametrize(
+    ("script", "keys"),
+    [(train_fields, {"factor": 2, "conserve": True}), (train_consistency, {})],
+    ids=["fields", "consistency"],
+)
+def test_white_noise_is_downscaled_to_its_true_width(rng, script, keys):
+    np.save("x.npy", rng.standard_normal((512, 1, 8, 8)))
+    call(script.__name__, **QUICK | keys, widths=[16], steps=100, lr=0.01, periodic=True)
+    truth = rng.standard_normal((64, 1, 8, 8))
+    y = block_means(truth, 2)
+    members = script.generate(script.load("run"), y, factor=2, members=4)
+    assert detail_width(members, y, 2) == pytest.approx(1, abs=0.07)
+    assert ensembles.spread_skill(members - truth) == pytest.approx(1, abs=0.07)
+
+
+def test_input_noise_is_on_the_coarse_cells_and_only_in_training(rng):
+    np.save("x.npy", rng.standard_normal((64, 1, 9, 9)))
+    cfg = train_fields.Settings(train_data="x.npy", valid_data="x.npy", factor=3, widths=(4,))
+    clean = train_fields.load_data(cfg, {}, {})[0]
+    noisy, held_out = train_fields.load_data(dataclasses.replace(cfg, input_noise=0.2), {}, {})
+    noise = (noisy.batch(0, range(64)).x - clean.batch(0, range(64)).x)[:, 0, 2:-2, 2:-2]
+    assert noise[:, 1::3, 1::3].std() == pytest.approx(0.2, rel=0.07)  # at the blocks' centres
+    torch.testing.assert_close(noise[:, 2, 1], noise[:, 1, 1].lerp(noise[:, 4, 1], 1 / 3))
+    assert torch.equal(held_out.batch(None, [0]).x, clean.batch(None, [0]).x)
+
+
+# Mixing
+
+
+def test_mixes_are_new_samples_with_the_mean_covariance_and_linear_relations_of_the_data(rng):
+    numbers = rng.exponential(size=(200, 1))
+    x = (numbers[..., None, None] + rng.standard_normal((200, 1, 2, 2))) * [[1, 2], [3, 4]]
+    for name, array in {"x": x, "y": 5 - 2 * x, "p": x[:, :, 0, 0]}.items():
+        np.save(f"{name}.npy", array)
+    files = {"train_data": "x.npy", "train_input": "y.npy", "train_parameters": "p.npy"}
+
+    def drawn(mixing, step=0):
+        cfg = train_score.Settings(**files, mixing=mixing, batch_size=4000)
+        return train_score.load_data(cfg, {})[0].batch(step, range(200 if step is None else 4000))
+
+    plain, mixed = drawn(0), drawn(1)
+    a, b = plain.x.flatten(1), mixed.x.flatten(1)
+    assert len(b.unique(dim=0)) == 4000
+    torch.testing.assert_close(b.mean(0), a.mean(0), atol=0.06, rtol=0)
+    torch.testing.assert_close(b.T.cov(), a.T.cov(), atol=0.02, rtol=0.08)
+    torch.testing.assert_close(mixed.condition, -mixed.x, atol=1e-4, rtol=0)
+    assert np.corrcoef(mixed.context.parameters[:, 0], b[:, 0])[0, 1] > 0.9999
+    assert (drawn(0.25).x != plain.x).flatten(1).any(1).float().mean() == pytest.approx(0.25, 0.1)
+    assert torch.equal(drawn(1, None).x, drawn(0, None).x)
+
+
+@pytest.mark.parametrize(
+    ("script", "keys"),
+    [
+        ("train_fields", {"mixing": 0.7, "input_noise": 0.1, "factor": 2, "conserve": True}),
+        ("train_score", {"mixing": 0.7, "markov_order": 1, "static_channels": 1}),
+    ],
+)
+def test_a_mixed_run_is_the_same_in_any_micro_batch(rng, script, keys):
+    np.save("x.npy", rng.standard_normal((9, 1, 12, 12)))
+    settings = QUICK | keys | {"widths": [8], "steps": 3, "batch_size": 3, "crop": 8}
+    settings |= {"optimizer": "AdamW" if script == "train_score" else "SGD", "lr": 0.01}
+    call(script, **settings)
+    call(script, **settings | {"micro_batch": 1, "run_dir": "pieces"})
+    a, b = (checkpoint(run)["model"] for run in ("run", "pieces"))
+    torch.testing.assert_close(a, b, atol=1e-5, rtol=0)
+
+
+# train_score.py
+
+
+def test_sigma_max_from_the_data_gives_every_scale_of_a_gaussian_field_its_width(rng):
+    side = 128
+    k = np.hypot(*np.meshgrid(*[np.fft.fftfreq(side, 1 / side)] * 2))
+    power = (k**2 + 0.25) ** -2
+    power /= power.mean()
+    white = np.fft.fft2(rng.standard_normal((64, 1, side, side)))
+    np.save("x.npy", np.fft.ifft2(white * np.sqrt(power)).real)
+    settings = QUICK | {"widths": [4], "steps": 1, "batch_size": 1, "periodic": True}
+    call("train_score", **settings)
+    cfg = train_score.load("run").cfg
+    assert cfg.sigma_max == pytest.approx(8 * np.sqrt(power.max()), rel=0.15)
+
+    def widths(cfg):
+        """The exact denoiser is linear, so each mode comes out as a multiple of its noise."""
+
+        def denoise(x, sigma):
+            gain = torch.tensor(power / (power + sigma**2))
+            return torch.fft.ifft2(torch.fft.fft2(x) * gain).real.float()
+
+        like = torch.zeros(1, side, side)
+        noise = common.noise_like(like, common.generators([0], like.device))
+        drawn = train_score.sample(dataclasses.replace(cfg, sample_steps=96), denoise, like, [0])
+        gains = abs(np.fft.fft2(drawn[0]) / np.fft.fft2(noise[0])) / np.sqrt(power)
+        return np.array([gains[k.round() == shell].mean() for shell in range(side // 4)])
+
+    np.testing.assert_allclose(widths(cfg), 1, atol=0.02)
+    assert widths(dataclasses.replace(cfg, sigma_max=80))[0] < 0.7
+
+    call("train_score", **settings | {"steps": 2})
+    call("train_score", **settings | {"run_dir": "child", "init_from": "run/checkpoint.pt"})
+    call("train_score", **settings | {"run_dir": "given", "sigma_max": 80})
+    found = [checkpoint(run)["config"]["sigma_max"] for run in ("run", "child", "given")]
+    assert found == [cfg.sigma_max, cfg.sigma_max, 80]
+
+
+def test_a_validation_row_does_not_tell_its_noise_level(rng):
+    np.save("x.npy", rng.standard_normal((300, 1, 2, 2)))
+    cfg = train_score.Settings(train_data="x.npy", sigma_distribution="loguniform")
+    sigma = train_score.load_data(cfg, {})[0].batch(None, range(300)).sigma.numpy()
+    assert abs(stats.spearmanr(np.arange(300), sigma).statistic) < 0.15
+    quantiles = np.sort(np.log(sigma / 0.002) / np.log(80 / 0.002))
+    np.testing.assert_allclose(quantiles, (np.arange(300) + 0.5) / 300, atol=0.51 / 300)
+
+
+# train_gan.py
+
+
+def smooth_scenes(rng, count):
+    x = ndimage.gaussian_filter(rng.standard_normal((count, 2, 16, 16)), 1.2, axes=(2, 3))
+    x = x / x.std()
+    return np.stack([x[:, 0], x[:, 0] + 0.3 * x[:, 1]], axis=1)
+
+
+def two_sensors(a, b, bands):
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    return {name: {"train_data": f"{name}.npy", "bands": own} for name, own in bands.items()}
+
+
+def test_a_response_is_found_from_unpaired_scenes(rng):
+    own, other = (smooth_scenes(rng, 400) for _ in "ab")
+    other[:, 0] += 0.1
+    other[:, 1] = ndimage.gaussian_filter(other[:, 1], 0.6, mode="nearest", axes=(1, 2))
+    other[:, 1] += 0.03 * rng.standard_normal(other[:, 1].shape)
+    scenes = (torch.tensor(x).float().movedim(1, -1) for x in (own, other))
+    _, offset, blur, noise = common.fit_response(*scenes, 0.1)[0]
+    assert offset[0] - offset[1] == pytest.approx(0.1, abs=0.02)
+    assert (4 * blur).tolist() == pytest.approx([0, 0.6**2], abs=0.07)  # two steps of diffusion
+    assert abs(noise).tolist() == pytest.approx([0, 0.03], abs=0.012)
+
+
+def test_a_sensor_that_disagrees_is_translated_as_if_it_did_not(rng):
+    def with_difference(x):
+        return np.concatenate([x, 3 * (x[:, 1:] - x[:, :1])], axis=1)
+
+    offset = np.reshape([0.15, 0], (2, 1, 1))
+    bands = {"a": ["u", "v"], "b": ["u", "v", "difference"]}
+    pair = two_sensors(
+        smooth_scenes(rng, 200) + offset, with_difference(smooth_scenes(rng, 200)), bands
+    )
+    truth = with_difference(smooth_scenes(rng, 8))
+    errors = []
+    for doubt in (0, 0.1):
+        keys = {"sensors": pair, "run_dir": str(doubt), "disagreement": doubt, "jitter": 0.001}
+        call("train_gan", **keys, steps=2, widths=[8], batch_size=2, precision="fp32")
+        model = train_gan.load(str(doubt))
+        found = train_gan.generate(model, truth[:, :2] + offset, source="a", target="b")
+        errors.append(abs(found - truth)[:, 2].mean())
+    assert errors[0] == pytest.approx(0.45, abs=0.03) and errors[1] < 0.15
+
+
+def test_a_band_that_cannot_be_known_gets_its_spread_in_cells_and_scenes(rng):
+    def scenes(count):
+        u, cell = rng.standard_normal((2, count, 1, 6, 6))
+        hidden = u + 0.5 * cell + 0.5 * rng.standard_normal((count, 1, 1, 1))
+        return np.concatenate([u, hidden], axis=1)
+
+    pair = two_sensors(scenes(64)[:, :1], scenes(1024), {"a": ["u"], "b": ["u", "hidden"]})
+    off = dict.fromkeys(["reconstruction", "cycle", "latent_cycle", "adv"], 0)
+    keys = {f"{term}_weight": weight for term, weight in off.items()} | {"precision": "fp32"}
+    call(
+        "train_gan", sensors=pair, run_dir="run", **keys, steps=150, lr=0.02, warmup=5, widths=[16]
+    )
+    truth = scenes(200)
+    found = train_gan.generate(
+        train_gan.load("run"), truth[:, :1], source="a", target="b", members=4
+    )
+    errors = (found - truth)[:, :, 1]
+    assert ensembles.spread_skill(errors) == pytest.approx(1, abs=0.15)
+    assert ensembles.spread_skill(errors.mean((2, 3))) == pytest.approx(1, abs=0.2)
+
+
+# The benchmarks
+
+
+def test_straddling_blocks_share_a_quarter_with_each_of_four_coarse_ones(rng):
+    y = rng.standard_normal((2, 3, 1, 4, 5))
+    expected = (y[..., 1:, 1:] + y[..., 1:, :-1] + y[..., :-1, 1:] + y[..., :-1, :-1]) / 4
+    np.testing.assert_allclose(ensembles.straddling_means(np.kron(y, np.ones((4, 4))), 4), expected)
+
+
+def test_runs_of_an_experiment_leave_out_those_of_another():
+    Path("config.json").write_text(json.dumps({"a": {}, "a_hourly": {}}))
+    for name in ("a", "a_1", "a_hourly", "a_hourly_1", "ab"):
+        Path("runs", name).mkdir(parents=True)
+        Path("runs", name, "checkpoint.pt").touch()
+    assert [run.name for run in ensembles.runs_of("a")] == ["a", "a_1"]
+
+
+def test_the_simulated_instrument_is_the_same_for_any_scenes():
+    flat = np.full((4, 40, 16, 16), 260.0)
+    a, b = (sensors.disagreeing(flat, 1, seed) - 260 for seed in (0, 1))
+    np.testing.assert_allclose(a.mean((0, 2, 3)), b.mean((0, 2, 3)), atol=0.04)
+    assert a.mean((0, 2, 3)).std() == pytest.approx(0.5, rel=0.3)
+    assert 0.04 < a.std((0, 2, 3)).min() < a.std((0, 2, 3)).max() < 0.21
