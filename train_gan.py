@@ -264,12 +264,16 @@ def distance(a: Tensor, b: Tensor, unit: Tensor | float) -> Tensor:
     return F.smooth_l1_loss(a / unit, b / unit, reduction="none")
 
 
-def crps(a: Tensor, b: Tensor, truth: Tensor, known: Tensor) -> Tensor:
-    """The fair CRPS of two members, for each cell and for the whole scene's mean."""
-    errors = torch.stack([a - truth, b - truth, a - b]) * known
-    means = errors.mean(tuple(range(2, truth.ndim)), keepdim=True)
-    first, second, apart = errors.abs() + SCENE_WEIGHT * means.abs()
-    return (first + second - apart) / 2
+def crps(errors: Tensor, known: Tensor) -> Tensor:
+    """From the errors of two members and of the latent's mean, (3, B, *grid, bands).
+
+    It is the members' fair CRPS, for each cell and for the scene's mean, and the third's own error.
+    """
+    a, b, central = errors * known
+    gaps = torch.stack([a, b, a - b])
+    means = gaps.mean(tuple(range(2, a.ndim)), keepdim=True)
+    first, second, apart = gaps.abs() + SCENE_WEIGHT * means.abs()
+    return (first + second - apart + central.abs()) / 2
 
 
 def first_cell(x: Tensor) -> Tensor:
@@ -367,7 +371,11 @@ class Translator(nn.Module):
         h = torch.cat([z, w * (1 + oddness).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
         change = self.decoders[t](h * scenes.known, scenes.wraps)
         # Far from the training scenes, a line extrapolates better than a network: fade to it.
-        return torch.addcmul(guess, skip.scale, change / (1 + (oddness / 3) ** 2))
+        fade = 1 + (oddness / 3) ** 2
+        change = change / fade
+        if self.cfg.criterion == "CRPS" and scenes.noise.ndim:  # and to the line's own uncertainty
+            change = change + (1 - 1 / fade) ** 2 * scenes.noise[..., :1]
+        return torch.addcmul(guess, skip.scale, change)
 
     def translate(self, s: int, t: int, x: Tensor, scenes: Scenes) -> Tensor:
         return self.decode(s, t, x, self.encode(s, x, scenes)[0], scenes)
@@ -410,20 +418,20 @@ class Translator(nn.Module):
                 if not views:
                     continue
                 seen = torch.stack(views)  # all go back in one pass
-                z_again, again, log_std = self.encode(t, seen, scenes)
-                if scored := hides and self.cfg.criterion == "CRPS":  # a second member
-                    other = again[-1:] + log_std[-1:].exp() * scenes.spare[..., : self.cfg.latent]
-                    z_again = torch.cat([z_again, other])
-                    seen = torch.cat([seen, seen[-1:]])
-                found = self.decode(t, s, seen, z_again, scenes)
+                _, again, log_std = self.encode(t, seen, scenes)
+                noises = [scenes.noise] * len(views)
+                if scored := hides and self.cfg.criterion == "CRPS":  # another member, and the mean
+                    noises += [scenes.spare[..., : self.cfg.latent], 0 * scenes.noise]
+                    thrice = (torch.cat([h, h[-1:], h[-1:]]) for h in (seen, again, log_std))
+                    seen, again, log_std = thrice
+                drawn = scenes._replace(noise=torch.stack(noises))
+                found = self.decode(t, s, seen, again + log_std.exp() * drawn.noise, drawn)
                 errors = distance(found, x.expand_as(found), back.scale)
                 if cycles:
                     terms["cycle"].append(average(errors[0], known))
                     terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
                 if hides:
-                    error = (
-                        crps(found[-2], found[-1], x, known) / back.scale if scored else errors[-1]
-                    )
+                    error = crps(found[-3:] - x, known) / back.scale if scored else errors[-1]
                     terms["hidden"].append(average(error, known * asked))
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
 
