@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scoring
 import scoringrules
 import torch
 from launch import call, checkpoint
@@ -330,6 +331,17 @@ def test_straddling_blocks_share_a_quarter_with_each_of_four_coarse_ones(rng):
     y = rng.standard_normal((2, 3, 1, 4, 5))
     expected = (y[..., 1:, 1:] + y[..., 1:, :-1] + y[..., :-1, 1:] + y[..., :-1, :-1]) / 4
     np.testing.assert_allclose(ensembles.straddling_means(np.kron(y, np.ones((4, 4))), 4), expected)
+
+
+def test_means_that_are_conserved_have_no_spread_to_score(rng):
+    fields = rng.standard_normal((5, 40, 1, 32, 32))
+    fields = (280 + fields - fields.mean((-2, -1), keepdims=True)).astype(np.float32)
+    np.save("truth.npy", fields[0])
+    scores = scoring.score_channel(
+        fields[1:], common.Fields("truth", "truth.npy", 2), 0, False, 0, 4
+    )
+    assert np.isnan(scores["domain_spread_skill"])
+    assert scores["block_spread_skill"][0] == pytest.approx(1, abs=0.05)
 
 
 def test_runs_of_an_experiment_leave_out_those_of_another():

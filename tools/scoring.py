@@ -241,7 +241,9 @@ def summarize(totals: Scores, errors: Array, sample: Array) -> Scores:
     power, true_power, cross = totals["spectra"] / totals["cells"]
     moments = totals["pooled"] / totals["pooled"][0, 0]
     covariance = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
-    *blocks, domain = np.sqrt(np.divide(*totals["blocks"].T))
+    spread, squared = totals["blocks"].T
+    conserved = squared < 1e-7 * errors[3]  # then both are only rounding
+    *blocks, domain = np.sqrt(spread / np.where(conserved, np.nan, squared))
     return error_means(errors) | {
         "cells": totals["cells"],
         "block_sides": np.array(BLOCKS),
