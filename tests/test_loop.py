@@ -58,7 +58,8 @@ def test_the_seed_decides_the_weights_and_the_batches(case):
     for seed in (0, 1):  # the same weights, from here on
         shutil.copytree(case.run_dir, f"on{seed}")
         case.train(seed=seed, steps=13, run_dir=f"on{seed}")
-    assert metrics("on0")[-1]["loss"] != pytest.approx(metrics("on1")[-1]["loss"], rel=1e-3)
+    a, b = ([metrics(run)[-1][key] for key in ("loss", "grad_norm")] for run in ("on0", "on1"))
+    assert a != pytest.approx(b, rel=1e-3)  # one number alone may agree by chance
 
 
 @pytest.fixture(scope="module")

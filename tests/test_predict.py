@@ -181,7 +181,7 @@ def test_separate_calls_draw_independent_noise_unless_it_is_common(case):
 
     def noise(x, **keys):
         a, b = script.generate(model, x, members=2, **CASES[case.module][2], **keys)
-        return (a - b).ravel()
+        return np.diff(a - b).ravel()  # what is alike all over a field is too few draws to count
 
     np.testing.assert_array_equal(noise(x), noise(x.copy(order="F")))
     assert abs(np.corrcoef(noise(x), noise(x + 1e-3))[0, 1]) < 0.2
