@@ -180,8 +180,9 @@ def test_separate_calls_draw_independent_noise_unless_it_is_common(case):
     x = np.load(case.predicting["input"])[:2]
 
     def noise(x, **keys):
-        a, b = script.generate(model, x, members=2, **CASES[case.module][2], **keys)
-        return np.diff(a - b).ravel()  # what is alike all over a field is too few draws to count
+        """Of many members, as some noise is one draw for a whole field."""
+        members = script.generate(model, x, members=48, **CASES[case.module][2], **keys)
+        return (members - members.mean(0)).ravel()
 
     np.testing.assert_array_equal(noise(x), noise(x.copy(order="F")))
     assert abs(np.corrcoef(noise(x), noise(x + 1e-3))[0, 1]) < 0.2
