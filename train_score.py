@@ -823,9 +823,8 @@ def draw_ensemble(model: Denoiser, call: common.Prediction) -> None:
             known = present
             like = present.expand(1, max(count, cfg.window), *present.shape)
             prior = functools.partial(denoise, known=torch.cat([present] * cfg.window))
-            x = draw(trajectory_denoiser(cfg, prior, observations, contexts), like, piece)[
-                0, :count
-            ]
+            guided = trajectory_denoiser(cfg, prior, observations, contexts)
+            x = draw(guided, like, piece)[0, :count]
             piece = range(piece.start * count, (piece.start + 1) * count)
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
         for index, field in zip(piece, x.where(known, math.nan).cpu().numpy(), strict=True):

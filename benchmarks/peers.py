@@ -264,7 +264,7 @@ def sampling(_: Path) -> dict[str, Any]:
 
 
 def shortcuts(_: Path) -> dict[str, Any]:
-    """Few evaluations beside many, for the runs `score` and `score_mrms`, with the same noise."""
+    """Few evaluations beside many, for the runs `score` and `score_mrms`, from the same start."""
 
     def drawn(name: str, x: Array, truth: Array, **keys: Any) -> dict[str, Any]:
         model = train_score.load(experiment(name)[1].run_dir)
@@ -286,7 +286,7 @@ def shortcuts(_: Path) -> dict[str, Any]:
 
     cfg = experiment("score_mrms")[1]
     rain = np.load(cfg.valid_data)[:32].astype(np.float64)
-    slow = {"sample_steps": 32, "solver_steps": 4, "sample_range": None}
+    slow = {"sample_steps": 32, "solver_steps": 4, "sample_range": None, "stochasticity": 0}
     fast = {key: getattr(cfg, key) for key in slow}
     for title, keys in {"guided, 32 levels of 4": slow, "guided, as shipped": fast}.items():
         figures[title] = drawn("score_mrms", grids.block_means(rain, 4), rain, members=4, **keys)

@@ -88,7 +88,7 @@ def test_the_gpu_benchmark_goes_through_every_case_on_a_cpu(monkeypatch):
     monkeypatch.setattr(speed, "TURN", 0)
     monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
     figures = gpu.gpu(Path(), "cpu")
-    assert len(figures) == 16
+    assert len(figures) == 20
     for title, each in figures.items():
         assert each["prediction_is_finite"] and each["resumed_to_step"] == 12
         assert ("bfloat16" in each["precision"]) == ("bf16" in title)
