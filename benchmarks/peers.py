@@ -88,7 +88,7 @@ def learning_curve(
 
     The rate falls linearly, to 0 at `seconds`.
     """
-    changes = {"lr": lr, "optimizer": optimizer, "valid_every": 10**9, "micro_batch": None}
+    changes = {"lr": lr, "optimizer": optimizer, "valid_every": 1, "micro_batch": None}
     script, cfg = experiment(name, **ENDLESS | changes, run_dir=tempfile.mkdtemp(dir=folder))
     rows = 8 if cfg.ndim == 3 else 96
     for role in ("data", "input"):
@@ -110,13 +110,18 @@ def learning_curve(
 
     def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
         paused[0] = now()
-        every = seconds if seconds <= TRIAL else seconds / 24
         while curve[-1][0] < seconds:
-            due = now() - paused[0] > min(curve[-1][0] + every, seconds)
-            cfg.valid_every = 1 if due else 10**9
             yield next(batches)
 
-    with mock.patch.multiple(script, validate=timed, learning_rate=learning_rate):
+    def due(_: Any, every: int) -> bool:
+        """Validation goes by the clock, and nothing else is ever due."""
+        pause = seconds if seconds <= TRIAL else seconds / 24
+        return every == cfg.valid_every and now() - paused[0] > min(curve[-1][0] + pause, seconds)
+
+    with (
+        mock.patch.multiple(script, validate=timed, learning_rate=learning_rate),
+        mock.patch.object(common.Run, "due", due),
+    ):
         drive(script, cfg, director)
     return np.array(curve[1:])
 

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,6 +74,19 @@ def test_scaling_sets_one_run_of_two_ranks_beside_two_of_one(capfd):
     assert sorted(re.findall(r"(\d) ranks on cpu", capfd.readouterr().err)) == ["1", "1", "2"]
     configs = [json.loads(path.read_text()) for path in Path().glob("*/config.json")]
     assert sorted(config["batch_size"] for config in configs) == [3, 3, 6]
+
+
+def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng):
+    """On a clock of the test's own, which runs out rather than let the run go on for ever."""
+    monkeypatch.setattr(peers, "now", iter(range(99)).__next__)
+    np.save("x.npy", rng.random((96, 1, 4, 4)))
+    tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
+    monkeypatch.setattr(
+        peers, "experiment", lambda name, **keys: speed.experiment(name, **keys | tiny)
+    )
+    seconds, losses = peers.learning_curve(Path(), "score_mrms", 0.01, 20).T
+    assert len(seconds) > 2 and seconds[-2] < 20 <= seconds[-1]
+    assert losses[-1] < losses[0]
 
 
 def test_euler_maruyama_draws_a_known_gaussian():
