@@ -122,6 +122,7 @@ def plain_networks(
         model = script.Denoiser(cfg, examples.norms)
         return [model], lambda *batch: script.denoising_loss(model, *batch, cfg.input_noise)
     if script.SCRIPT == "train_consistency.py":
+        common.require(not cfg.crps_weight, "the plain loop has only the consistency loss")
         model = script.ConsistencyModel(cfg, examples.norms)
         teacher = copy.deepcopy(model).requires_grad_(False)
         return [model, teacher], lambda *batch: script.consistency_loss(model, teacher, *batch)
@@ -220,7 +221,7 @@ def in_full(folder: Path, name: str, *shape: int, **changes: Any) -> tuple[Any, 
     """With AdamW, as the plain loop has, and with every term of the GAN."""
     script, cfg = on_random_data(folder, name, *shape, **changes, optimizer="AdamW")
     weights = {k: v for k, v in vars(script.Settings()).items() if k.endswith("_weight")}
-    return script, dataclasses.replace(cfg, **weights)
+    return script, dataclasses.replace(cfg, **weights) if script.SCRIPT == "train_gan.py" else cfg
 
 
 def throughput(folder: Path) -> dict[str, Any]:
