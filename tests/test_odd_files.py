@@ -29,6 +29,7 @@ def series(values, times=None, units="K", name="v", dtype="f4", lat=(40, 41, 42)
 
 def converted(*datasets, options="", status=0):
     for index, dataset in enumerate(datasets):
+        Path(f"{index}.nc").unlink(missing_ok=True)  # an earlier call may still have it open
         dataset.to_netcdf(f"{index}.nc")
     files = " ".join(f"{index}.nc" for index in range(len(datasets)))
     printed = convert(f"{files} --variables v --output x.npy {options}", status)
