@@ -220,7 +220,7 @@ def test_a_tilde_is_the_home_folder(solo, monkeypatch):
 
 
 def test_a_run_that_the_first_release_put_in_a_folder_named_tilde_resumes():
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
     shutil.move("score", "~/score")
     assert "resuming" in call("train_score", run_dir="~/score").out
     assert json.loads(Path("~/score/config.json").read_text())["run_dir"] == "~/score"

@@ -41,7 +41,7 @@ def old_script(case):
 @pytest.fixture
 def old_run(case):
     """The name of an experiment in ./config.json, whose run the first release began."""
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
     return case.module.removeprefix("train_")
 
 
@@ -159,7 +159,7 @@ def test_a_run_of_this_release_follows_config_json(case, old_run):
 
 
 def test_from_python_an_old_run_keeps_what_is_left_to_the_defaults():
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
     cfg = train_score.Settings(train_data="x.npy", train_input="x.npy", run_dir="score", steps=5)
     job = train_score.join_job(cfg, training=True)
     try:

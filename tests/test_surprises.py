@@ -78,7 +78,7 @@ def test_a_resume_does_not_read_untouched_data_again(solo, monkeypatch):
 
 
 def test_a_run_of_the_first_release_notices_changed_data_too(case):
-    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
     np.save("x.npy", np.load("x.npy") + 273.15)
     assert "has changed" in call(case.module, status=2).err
 
