@@ -1,34 +1,24 @@
 """Parameters, maps, holes and fine-tuning, each beside an exact answer or another method."""
 
 import dataclasses
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import demo_data
-import grids
 import numpy as np
 import torch
-from density import cloud_in_cell
-from scoring import fair_crps
 
 import common
 import train_score
-from benchmarks.peers import peer
-from benchmarks.sooner import unpack_release
-from benchmarks.speed import experiment, joined
 from common import Array
+from tools import demo_data
+from tools.conversion import grids
+from tools.metrics.density import cloud_in_cell
+from tools.metrics.scoring import fair_crps
+from tools.metrics.spectra import spectra
 
-
-def trained(script: Any, cfg: Any) -> tuple[Any, float]:
-    """The model, and the seconds that it took."""
-    start = time.monotonic()
-    with joined(script, cfg) as job:
-        script.train(cfg, job)
-    return script.load(cfg.run_dir), time.monotonic() - start
+from .harness import experiment, peer, trained
 
 
 def cosmology_scores(script: Any, model: Any, folder: Path, split: str = "valid") -> dict[str, Any]:
@@ -46,7 +36,7 @@ def cosmology_scores(script: Any, model: Any, folder: Path, split: str = "valid"
         errors = [((each - y) ** 2).reshape(2, -1).mean(1) for each in (ours, guess)]
         ratios.append(errors[0] / errors[1])
         density, true = (cloud_in_cell(each[:3].astype(float), 250) for each in (ours, y))
-        power, true_power, _ = grids.spectra(density[None], true, periodic=True)
+        power, true_power, _ = spectra(density[None], true, periodic=True)
         powers.append(abs(power / true_power - 1))
     displacement, velocity = np.median(ratios, 0).tolist()
     worst = np.maximum.accumulate(powers, 1)[:, [7, -1]]
@@ -132,18 +122,14 @@ def finetune(folder: Path) -> dict[str, Any]:
     return {"fields": fields, "gan": gan}
 
 
-def hourly(folder: Path) -> dict[str, Any]:
-    """The run score_t2m_hourly beside the first release's score_t2m, on all validation hours."""
+def hourly(_: Path) -> dict[str, Any]:
+    """The run score_t2m_hourly beside score_t2m, on all validation hours."""
     script, cfg = experiment("score_t2m_hourly")
     truth = np.load(cfg.valid_data).astype(float)
     truth = truth[: (len(truth) - 1) // cfg.time_factor * cfg.time_factor + 1]
     y = grids.block_means(truth[:: cfg.time_factor], cfg.factor)
-    release = unpack_release(folder)
-    command = [sys.executable, release / "train_score.py", "--config", release / "config.json"]
-    command += ["--experiment", "score_t2m", f"run_dir={folder / 'old'}"]
-    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     hours = cfg.valid_parameters | {"rows": [0, len(truth)]}
-    runs = {"release": (folder / "old", {}), "hourly": (cfg.run_dir, {"parameters": hours})}
+    runs = {"no_hour": ("runs/score_t2m", {}), "hourly": (cfg.run_dir, {"parameters": hours})}
     figures = {}
     for name, (run, keys) in runs.items():
         members = script.generate(script.load(run), y, members=4, micro_batch=96, **keys)

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import grids
 import numpy as np
-from scoring import fair_crps, variance
 
 import common
-from benchmarks.speed import experiment
 from common import Array
+from tools.conversion import grids
+from tools.metrics.scoring import fair_crps
+
+from .harness import experiment, mean_spectra, runs_of, spread_skill
 
 # Each experiment's factors in space and time.
 CASES = {
@@ -18,30 +19,6 @@ CASES = {
     "fields_t2m": [(4, 1)],
     "score_t2m": [(4, 3), (8, 4)],
 }
-
-
-def runs_of(name: str) -> list[Path]:
-    """The trained runs/NAME and runs/NAME_ANYTHING, but for those of other experiments."""
-    config = common.read_config(Path("config.json")) if Path("config.json").exists() else {}
-    others = tuple(other for other in config if other.startswith(f"{name}_"))
-    folders = [Path("runs", name), *sorted(Path("runs").glob(f"{name}_*"))]
-    trained = [run for run in folders if (run / "checkpoint.pt").exists()]
-    return [run for run in trained if not run.name.startswith(others)]
-
-
-def spread_skill(errors: Array) -> float:
-    """From the members less the truth, (M, ...). It is 1 for a calibrated ensemble of any size."""
-    return float(np.sqrt(np.nanmean(variance(errors)) / np.nanmean(errors.mean(0) ** 2)))
-
-
-def mean_spectra(pred: Array, truth: Array, periodic: bool) -> Array:
-    """`grids.spectra` over all samples and channels."""
-    fields = np.ndindex(truth.shape[:2])
-    each = [
-        grids.spectra(pred[:, *at].astype(float), truth[at].astype(float), periodic)
-        for at in fields
-    ]
-    return np.asarray(np.mean(each, axis=0))
 
 
 def straddling_means(x: Array, factor: int) -> Array:

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scoring import fair_crps
 
 import common
-from benchmarks.ensembles import runs_of
-from benchmarks.speed import experiment
 from common import Array
+from tools.metrics.scoring import fair_crps
+
+from .harness import experiment, runs_of
 
 MEMBERS = 16
 FOLDER = Path("data/iberia_npy")

@@ -2,11 +2,8 @@
 
 import contextlib
 import multiprocessing
-import re
 import resource
-import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,9 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peers import peer
-from benchmarks.sooner import ROOT
-from benchmarks.speed import drive, experiment, on_random_data, turn
+from .harness import TOOLS, drive, experiment, on_random_data, peak_anonymous, peer, turn
 
 
 def peak_of_a_step(folder: Path, checkpointing: bool) -> dict[str, float]:
@@ -39,24 +34,11 @@ def activations(folder: Path) -> dict[str, Any]:
     return {"without": off, "with": on, "ratio": on["gigabytes"] / off["gigabytes"]}
 
 
-def peak_anonymous(command: list[str], folder: Path) -> int:
-    """The peak of a process's RssAnon in bytes, which leaves out mapped files."""
-    peak = 0
-    with subprocess.Popen(command, cwd=folder, stdout=sys.stderr) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
-            time.sleep(0.02)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return 1024 * peak
-
-
 def memory(folder: Path) -> dict[str, float]:
     """Over an epoch of the larger set."""
     peaks = []
     rng = np.random.default_rng(0)
-    script = experiment("score")[0].__file__
+    script = str(experiment("score")[0].__file__)
     for count in (400, 4000):
         np.save(folder / "x.npy", rng.random((count, 1, 256, 256), np.float32))
         train = f"train_data=x.npy run_dir=run{count} crop=32 widths=[16,32] samples=4000"
@@ -85,6 +67,6 @@ def tools(folder: Path) -> dict[str, list[float]]:
         (folder / "back.nc").unlink(missing_ok=True)
         for name, command in commands.items():
             tool, *words = command.split()
-            launch = [sys.executable, str(ROOT / f"tools/{tool}.py"), *words]
+            launch = [sys.executable, str(TOOLS / f"{tool}.py"), *words]
             peaks[name].append(peak_anonymous(launch, folder) / 2**20)
     return peaks

@@ -1,7 +1,6 @@
 """train_score.py beside other libraries' networks and samplers."""
 
 import functools
-import importlib
 import itertools
 import math
 import tempfile
@@ -11,29 +10,24 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import grids
 import numpy as np
-import scoring
 import torch
 from torch import Tensor, nn
 
 import common
 import train_score
-from benchmarks.speed import ENDLESS, drive, experiment, joined, now
-from common import Array, InputError, Normalization
+from common import Array
+from tools.conversion import grids
+from tools.metrics import scoring
+from tools.metrics.spectra import spectra
+
+from .harness import ENDLESS, drive, experiment, now, peer
 
 SECONDS = 60  # our training time
 PATIENCE = 6  # how many times as long a peer may take
 RATES = (1e-3, 3e-3, 1e-2)
 FEW_LEVELS = (15, 0.005)
 TRIAL = 10  # seconds of the short runs that choose a rate
-
-
-def peer(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(f'{error}; run `pip install ".[bench]"` in the checkout') from None
 
 
 # Time to quality
@@ -59,11 +53,10 @@ class PeerDenoiser(nn.Module):
 
     def __init__(self, make: Callable[[], nn.Module], *_: Any) -> None:
         super().__init__()
-        self.net = make()
-        for name, module in list(self.net.named_children()):  # so that Muon knows the outer layers
-            if name in ("conv_in", "conv_out", "out"):
-                self.add_module(f"stem_or_head_{name}", module)
-        self._modules["net"] = self._modules.pop("net")  # a weight goes by the first of its names
+        unet: Any = make()
+        layers = unet.named_children()
+        unet.outer_layers = [x for name, x in layers if name in ("conv_in", "conv_out", "out")]
+        self.unet = unet
 
     def fit_components(self, _: Any) -> None:
         """EDM's σ_data is one number, and the data is normalized."""
@@ -72,7 +65,7 @@ class PeerDenoiser(nn.Module):
         s = sigma.view(-1, *[1] * (x.ndim - 1))
         c_in = (s**2 + 1).rsqrt()
         h = c_in * x if condition is None else torch.cat([c_in * x, condition], dim=1)
-        h = self.net(h, 10 * sigma.log())  # their embeddings are made for steps up to 1,000
+        h = self.unet(h, 10 * sigma.log())  # their embeddings are made for steps up to 1,000
         return c_in**2 * x + s * c_in * getattr(h, "sample", h)
 
 
@@ -88,7 +81,7 @@ def learning_curve(
 
     The rate falls linearly, to 0 at `seconds`.
     """
-    changes = {"lr": lr, "optimizer": optimizer, "valid_every": 1, "micro_batch": None}
+    changes = {"lr": lr, "optimizer": optimizer, "micro_batch": None}
     script, cfg = experiment(name, **ENDLESS | changes, run_dir=tempfile.mkdtemp(dir=folder))
     rows = 8 if cfg.ndim == 3 else 96
     for role in ("data", "input"):
@@ -103,25 +96,21 @@ def learning_curve(
         loss = validate(*args)
         curve.append((start - paused[0], loss))
         paused[0] += now() - start
-        return loss
+        return math.inf  # so that no time goes into saving best.pt
 
     def learning_rate(_: Any, step: int) -> float:
         return lr * min(1, (step + 1) / 11) * max(1 - (now() - paused[0]) / seconds, 0)
 
-    def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    def director(_: object, examples: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """Validation goes by the clock."""
+        pause = seconds if seconds <= TRIAL else seconds / 24
         paused[0] = now()
         while curve[-1][0] < seconds:
+            due = now() - paused[0] > min(curve[-1][0] + pause, seconds)
+            examples.cfg.valid_every = 1 if due else 10**9
             yield next(batches)
 
-    def due(_: Any, every: int) -> bool:
-        """Validation goes by the clock, and nothing else is ever due."""
-        pause = seconds if seconds <= TRIAL else seconds / 24
-        return every == cfg.valid_every and now() - paused[0] > min(curve[-1][0] + pause, seconds)
-
-    with (
-        mock.patch.multiple(script, validate=timed, learning_rate=learning_rate),
-        mock.patch.object(common.Run, "due", due),
-    ):
+    with mock.patch.multiple(script, validate=timed, learning_rate=learning_rate):
         drive(script, cfg, director)
     return np.array(curve[1:])
 
@@ -158,7 +147,9 @@ def quality(folder: Path) -> dict[str, Any]:
     figures = {}
     for name, unet in {"score_mrms": diffusers_unet, "score": monai_unet}.items():
         script, cfg = experiment(name)
-        weights = count_weights(script.Denoiser(cfg, script.load_data(cfg, {})[0].norms))
+        weights = count_weights(
+            script.Denoiser(cfg, script.load_data(cfg, torch.device("cpu"), {}, {})[0].norms)
+        )
         sizes = {width: count_weights(unet(width)) for width in range(6, 26, 2)}
         width = min(sizes, key=lambda width: abs(sizes[width] - weights))
         peer_denoiser = functools.partial(PeerDenoiser, functools.partial(unet, width))
@@ -226,11 +217,11 @@ def own_sampler(
 
 def sampling(_: Path) -> dict[str, Any]:
     """The run `score`, on 8 boxes: the largest error of T(k) in any shell, and when it is 3%."""
-    script, cfg = experiment("score")
-    saved = common.load_checkpoint(Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT)
-    norms = {role: Normalization.from_state_dict(n) for role, n in saved["normalization"].items()}
+    model = train_score.load("runs/score", "cuda" if torch.cuda.is_available() else "cpu")
+    cfg = model.cfg
+    norms = model.norms
     truth, given = (
-        np.load(path)[:8].astype(np.float64) for path in (cfg.valid_data, cfg.valid_input)
+        np.load(str(path))[:8].astype(float) for path in (cfg.valid_data, cfg.valid_input)
     )
     samplers = {}
     multistep = itertools.product(("zAB", "vAB", "zEAB", "xEAB", "REAB"), (2, 3))
@@ -238,25 +229,24 @@ def sampling(_: Path) -> dict[str, Any]:
         title = f"Azula {name}, order {order}, {'EDM' if rho else 'geometric'} levels"
         samplers[title] = functools.partial(azula, name, order, rho)
 
-    with joined(script, cfg) as job, torch.no_grad():
-        model = script.Denoiser(cfg, norms).to(job.device)
-        model.load_state_dict(saved["ema"])
-        condition = torch.from_numpy(norms["input"].encode(given)).to(job.device)
+    with torch.no_grad():
+        condition = norms["input"].encode(torch.from_numpy(given)).to(model.components.device)
         calls = []
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             calls.append(sigma)
-            with job.autocast():
-                return model(x.float(), condition.new_full((len(x),), sigma), condition, cfg.wraps)
+            sigmas = condition.new_full((len(x),), sigma)
+            with train_score.autocast(cfg, x.device):
+                return model(x.float(), sigmas, condition, cfg.wraps, train_score.Context())
 
         def ladder(sampler: Callable[..., Tensor], rungs: tuple[int, ...]) -> dict[str, Any]:
             errors = {}
             for steps in rungs:
                 calls.clear()
                 torch.manual_seed(0)
-                x = norms["data"].decode(sampler(cfg, denoise, condition, steps).cpu().numpy())
+                x = norms["data"].decode(sampler(cfg, denoise, condition, steps)).numpy(force=True)
                 pairs = zip(x.astype(np.float64), truth[:, 0], strict=True)
-                power, true_power, _ = np.sum([grids.spectra(*pair, True) for pair in pairs], 0)
+                power, true_power, _ = np.sum([spectra(*pair, True) for pair in pairs], 0)
                 errors[len(calls)] = float(np.abs(np.sqrt(power / true_power) - 1).max())
             first = min((count for count, error in errors.items() if error <= 0.03), default=None)
             return {"evaluations": first, "errors": errors}

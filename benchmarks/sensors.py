@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scoring import fair_crps
 
 import common
 import train_gan
-from benchmarks.ensembles import mean_spectra, runs_of, spread_skill
-from benchmarks.peers import peer
-from benchmarks.speed import experiment
 from common import Array, Fields
+from tools.metrics.scoring import fair_crps
+
+from .harness import experiment, mean_spectra, peer, runs_of, spread_skill
 
 DISAGREEING = Path("data/sat_goes16_disagreeing")
 SCORED_INSTRUMENT = 2  # the settings were chosen with instrument 1

@@ -8,22 +8,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import debias
-import demo_data
-import evaluate
-import grids
 import numpy as np
 import torch
-from scoring import fair_crps
 
 import train_consistency
 import train_score
-from benchmarks.conditioning import trained
-from benchmarks.ensembles import mean_spectra, runs_of, spread_skill
-from benchmarks.memory import peak_anonymous
-from benchmarks.sensors import bands  # noqa: F401  (released here)
-from benchmarks.speed import experiment, joined
 from common import Array, Fields
+from tools.conversion import grids
+from tools.metrics.scoring import fair_crps, score_channel
+
+from .harness import (
+    TOOLS,
+    experiment,
+    joined,
+    mean_spectra,
+    peak_anonymous,
+    runs_of,
+    spread_skill,
+    trained,
+)
 
 SCORE = [sys.executable, train_score.__file__]
 
@@ -73,7 +76,6 @@ def rain(folder: Path) -> dict[str, Any]:
     reference, valid = (Path(f"data/precip_mrms/{split}.npy") for split in ("train", "valid"))
     truth = np.load(valid).astype(np.float64)
     job = train_score.join_job(train_score.Settings(), training=False)
-    print(f"on {job.device}, in {job.dtype}")
 
     def saved(name: str, array: Array) -> str:
         np.save(folder / f"{name}.npy", array)
@@ -81,9 +83,9 @@ def rain(folder: Path) -> dict[str, Any]:
 
     def scores(pred: Array) -> dict[str, float]:
         rows = Fields("truth", {"path": str(valid), "rows": [0, pred.shape[1]]}, 2)
-        s = evaluate.score_channel(pred, rows, channel=0, periodic=False, wet=0.1, pool=4)
+        s = score_channel(pred, rows, channel=0, periodic=False, wet=0.1, pool=4)
         named = {key: s[key] for key in ("crps", "melr", "bias", "spread_skill", "wet_fraction")}
-        untapered = evaluate.score_channel(pred, rows, channel=0, periodic=True, wet=0.1, pool=4)
+        untapered = score_channel(pred, rows, channel=0, periodic=True, wet=0.1, pool=4)
         named["melr_untapered"] = untapered["melr"]
         named["tail_ratio"] = s["quantiles"][-1] / s["true_quantiles"][-1]
         return {key: value for key, value in named.items() if np.isfinite(value)}
@@ -121,7 +123,7 @@ def rain(folder: Path) -> dict[str, Any]:
     files = ["--reference", reference, "--historical", past, "--input", saved("biased", biased(y))]
     correct = [*files, "--transform", "log", "--output", folder / "corrected.npy"]
     subprocess.run(
-        [sys.executable, debias.__file__, *map(str, correct)], check=True, stdout=sys.stderr
+        [sys.executable, TOOLS / "debias.py", *map(str, correct)], check=True, stdout=sys.stderr
     )
     figures["biased"] = downscale(train_consistency, biased(y))
     figures["biased, corrected"] = downscale(train_consistency, np.load(folder / "corrected.npy"))
@@ -167,7 +169,7 @@ def boxes(folder: Path) -> dict[str, Any]:
     figures |= {f"seconds_{side}": float(np.median(each)) for side, each in seconds.items()}
     figures["time_per_cell_ratio"] = figures["seconds_256"] / figures["seconds_128"] / 8
     words = ["predict", f"input={path}", f"run_dir={Path(cfg.run_dir).resolve()}", "output=out.npy"]
-    peak = peak_anonymous([sys.executable, script.__file__, *words], folder)
+    peak = peak_anonymous([sys.executable, str(script.__file__), *words], folder)
     return figures | {"anonymous_gigabytes_256": peak / 1e9}
 
 
@@ -196,7 +198,7 @@ def t2m(folder: Path) -> dict[str, Any]:
     coarse = grids.block_means(np.stack([truth.read(row) for row in range(len(truth))]), 4)
 
     def scores(pred: Array) -> dict[str, float]:
-        s = evaluate.score_channel(pred, truth, channel=0, periodic=False, wet=0.1, pool=4)
+        s = score_channel(pred, truth, channel=0, periodic=False, wet=0.1, pool=4)
         return {k: s[k] for k in ("rmse", "crps", "melr", "spread_skill") if np.isfinite(s[k])}
 
     bicubic = torch.nn.functional.interpolate(torch.tensor(coarse), scale_factor=4, mode="bicubic")
@@ -212,7 +214,7 @@ def t2m(folder: Path) -> dict[str, Any]:
 
 def shells(folder: Path) -> dict[str, Any]:
     """The amplitude of the initial conditions that runs of `score` draw for new simulations."""
-    simulate = [demo_data.__file__, "cosmo", "--seed", "2", "--out", str(folder)]
+    simulate = [str(TOOLS / "demo_data.py"), "cosmo", "--seed", "2", "--out", str(folder)]
     subprocess.run([sys.executable, *simulate], check=True, stdout=sys.stderr)
     density, truth = (np.load(folder / f"cosmo/valid_{name}.npy") for name in ("density", "linear"))
     figures = {}

@@ -7,14 +7,11 @@ Speed, on random data of each experiment's shape:
     published    the same at the published widths; `throughput` includes it on a GPU
     gpu          the published sizes in bf16 and fp16, compiled and not, to a resume and predict
     pipeline     the share of a step spent waiting for crops from large files
-    loading      samples a second that one core can read, beside the first release
+    loading      samples a second that one core can read
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
     memory       training's anonymous memory against the size of the data
     tools        the same for convert, debias and evaluate
-
-Beside the first release, on the demo data:
-    sooner       time to its held-out error
 
 Beside other libraries, from the `bench` extra:
     quality      time to a validation error, beside diffusers and MONAI
@@ -39,7 +36,7 @@ Conditioning:
     cosmologies  the runs fields_cosmologies*, beside the Zel'dovich approximation
     holes        a posterior with holes in its input, against the exact one
     finetune     init_from, beside training from scratch
-    hourly       the run score_t2m_hourly, beside the first release's score_t2m
+    hourly       the run score_t2m_hourly, beside the run score_t2m
     geography    consistency_t2m, with its maps and without
 
 Run it beside config.json. The figures go to standard output, as JSON. Those of memory need Linux.
@@ -47,32 +44,39 @@ Run it beside config.json. The figures go to standard output, as JSON. Those of 
 
 import argparse
 import contextlib
-import functools
+import importlib
 import json
 import platform
 import re
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from benchmarks.conditioning import cosmologies, darcy, finetune, geography, holes, hourly
-from benchmarks.ensembles import spread
-from benchmarks.gpu import gpu
-from benchmarks.iberia import correction, iberia
-from benchmarks.memory import activations, memory, tools
-from benchmarks.peers import quality, sampling, shortcuts
-from benchmarks.sensors import bands, disagree
-from benchmarks.skill import boxes, rain, shells, superres, t2m, wiener
-from benchmarks.sooner import sooner
-from benchmarks.speed import loading, pipeline, published, ranks, throughput
-from common import exit_on_bad_input, expand
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import Json, exit_on_bad_input, expand
+
+FILES = {  # of benchmarks/, each with its benchmarks
+    "speed": ("throughput", "published", "gpu"),
+    "loading": ("pipeline", "loading"),
+    "scaling": ("ranks",),
+    "memory": ("activations", "memory", "tools"),
+    "peers": ("quality", "sampling", "shortcuts"),
+    "skill": ("wiener", "shells", "rain", "boxes", "superres", "t2m"),
+    "ensembles": ("spread",),
+    "sensors": ("bands", "disagree"),
+    "iberia": ("iberia", "correction"),
+    "conditioning": ("cosmologies", "holes", "finetune", "hourly", "geography", "darcy"),
+}
+PACKAGE = "benchmarks"
+if __package__ == "field_emulator_tools":  # installed, they lie in it and still call it `tools`
+    PACKAGE = f"{__package__}.benchmarks"
+    sys.modules["tools"] = sys.modules[__package__]
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> Json:
     listing = Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
     return {
@@ -86,26 +90,22 @@ def hardware() -> dict[str, Any]:
 
 
 def main() -> None:
-    speed = (throughput, published, gpu, pipeline, loading, ranks, activations, memory, tools)
-    beside = (sooner, quality, sampling, shortcuts, darcy)
-    skill = (wiener, shells, rain, boxes, superres, t2m, spread, bands, disagree)
-    conditioned = (iberia, correction, cosmologies, holes, finetune, hourly, geography)
-    every: Any = (*speed, *beside, *skill, *conditioned)
-    benchmarks = {each.__name__: each for each in every}
+    files = {name: file for file, names in FILES.items() for name in names}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("name", choices=benchmarks, metavar="NAME")
+    parser.add_argument("name", choices=files, metavar="NAME")
     parser.add_argument("--json", type=expand, help="write the figures here too")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="for gpu alone")
     args = parser.parse_args()
-    benchmarks["gpu"] = functools.partial(gpu, device=args.device)
+    options = {"device": args.device} if args.name == "gpu" else {}
     with (
         exit_on_bad_input(),
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(sys.stderr),
     ):
-        measured = benchmarks[args.name](Path(folder)) | {"hardware": hardware()}
+        benchmark = getattr(importlib.import_module(f"{PACKAGE}.{files[args.name]}"), args.name)
+        measured = benchmark(Path(folder), **options) | {"hardware": hardware()}
     figures = json.dumps(measured, indent=2, default=float)
     print(figures)
     if args.json:

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 import common
-from common import Array, Description, InputError, require
+from common import Array, InputError, Json, require
 
 
 def mean_field(path: Path) -> Array:
@@ -30,7 +32,7 @@ def mean_field(path: Path) -> Array:
     return np.asarray(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
 
 
-def draw(path: Path, change: Array, titles: list[str], about: Description) -> None:
+def draw(path: Path, change: Array, titles: list[str], about: Json) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -14,42 +14,26 @@ NAME.about.json and NAME.coords.nc keep its names, units, dates and place. See d
 import argparse
 import importlib
 import sys
+import types
 from pathlib import Path
-from typing import Any
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from checking import FILL_VALUES, suspicions  # noqa: F401
-
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 import common
 from common import Fields, InputError, require
 
+from .conversion.checking import suspicions
+
 EXTRA = 'run `pip install ".[convert]"` in the checkout'
-# Names that programs import from here, and the modules that hold them, which need the extra.
-HOMES = {
-    "reading": "UNWRITTEN AXES open_variables list_variables axis_of arrange Step read_step",
-    "joining": "find_steps require_one_grid",
-    "clocks": "choose_rows warn_of_gaps",
-    "describing": "describe plain",
-    "exporting": "refine refined to_netcdf",
-}
 
 
-def load(module: str) -> Any:
+def load(module: str) -> types.ModuleType:
+    """A part of the converter. Most need the extra, which --help and --check do without."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(f"{__package__}.conversion.{module}")
     except ImportError as error:
         raise InputError(f"{error}; {EXTRA}") from None
-
-
-def load_xarray() -> Any:
-    return load("xarray")
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in HOMES.items():
-        if name in names.split():
-            return getattr(load(module), name)
-    raise AttributeError(name)
 
 
 def to_npy(args: argparse.Namespace) -> None:

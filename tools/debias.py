@@ -21,9 +21,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from grids import block_means
-
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 from common import (
     Array,
     Fields,
@@ -36,7 +36,10 @@ from common import (
     parse_value,
     require,
     require_alike,
+    require_spared,
 )
+
+from .conversion.grids import block_means
 
 MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
 MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
@@ -82,10 +85,10 @@ def quantile_delta_mapping(
 
 def calendar_of(fields: Fields) -> tuple[Array, Array, Array]:
     """Each sample's year, month, and day of a year of 365."""
-    dates = fields.description.get("times")
+    dates = fields.description.get("times", [])
     undated = f"{fields.name} has no dates; make it with tools/convert.py, or give --group none"
     require(dates and all(dates), undated)
-    year, month, day = np.array([f"{date[:10]}-15".split("-")[:3] for date in dates or ()], int).T
+    year, month, day = np.array([f"{date[:10]}-15".split("-")[:3] for date in dates], int).T
     if fields.description.get("calendar") == "360_day":
         return year, month, ((30 * month + day - 30.5) * 365 / 360).astype(int)
     return year, month, np.minimum(MONTH_STARTS[month - 1] + day - 1, 364)
@@ -138,25 +141,25 @@ def debias(args: argparse.Namespace) -> None:
     for a, b in itertools.combinations(sources, 2):
         require_alike(a.description, b.description, "channels", "place", "step")
     dated = all(each.description.get("times") for each in sources)
-    group = getattr(args, "group", None) or ("month" if dated else "none")
+    group = args.group or ("month" if dated else "none")
     known = group in ("none", "month", "season") or (group.isdecimal() and 0 < int(group) < 366)
     require(known, "--group must be none, month, season or a number of days up to 365")
     parts = list(seasons(group, sources))
-    windows = periods(getattr(args, "years", None), historical, projected)
+    windows = periods(args.years, historical, projected)
     print(f"{len(parts)} parts of the year (--group {group}), and {len(windows)} windows of years")
     given = tuple(args.transform) if len(args.transform) > 1 else args.transform[0]
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
-    summaries = [Normalization.fit(each) for each in (reference, historical, projected)]
+    summaries = [Normalization.fit(each, "none", 0, shared=False) for each in sources]
     for each, summary in zip((reference, historical, projected), summaries, strict=True):
         summary.report(each)
     traces = [
         (args.trace or max(0.01 * mean, 1e-30)) if transform == "log" else None
-        for transform, mean in zip(transforms, summaries[0].mean.flat, strict=True)
+        for transform, mean in zip(transforms, summaries[0].mean.flatten().tolist(), strict=True)
     ]
     print(f"dry below: {[trace and float(f'{trace:.3g}') for trace in traces]}")
 
-    output = Output(args.output, projected.shape, reference, historical, projected)
-    output.description = projected.description
+    require_spared(args.output, [path for each in sources for path in each.files])
+    output = Output(args.output, projected.shape, projected.description)
     output.create()
     corrected = np.lib.format.open_memmap(output.partial, "r+")
     longest = max(map(len, (reference, historical, projected)))
@@ -178,9 +181,7 @@ def debias(args: argparse.Namespace) -> None:
     corrected.flush()
     output.finish()
     coordinates = Path(projected.parts[0].paths[0]).with_suffix(".coords.nc")
-    whole = (
-        len(projected.files()) == 1 and open_array(projected.files()[0]).shape == projected.shape
-    )
+    whole = len(projected.files) == 1 and open_array(projected.files[0]).shape == projected.shape
     if whole and projected.description and coordinates.exists():  # for convert.py --like
         shutil.copy(coordinates, args.output.with_suffix(".coords.nc"))
 
@@ -189,7 +190,9 @@ def read_strip(fields: Fields, strip: Array, rows: int) -> Array:
     """The series (T, C, strip, columns) of some rows of the model's grid, which has `rows`."""
     factor = fields.grid[0] // rows
     cells = [np.arange(strip[0] * factor, (strip[-1] + 1) * factor), np.arange(fields.grid[1])]
-    steps = [block_means(fields.read(step, cells)[None], factor) for step in range(len(fields))]
+    steps = [
+        block_means(fields.read(step, cells).numpy()[None], factor) for step in range(len(fields))
+    ]
     return np.concatenate(steps)
 
 

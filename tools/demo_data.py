@@ -40,10 +40,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from owned import save_arrays
-
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 from common import exit_on_bad_input, expand, open_table, require
+
+from .conversion.owned import save_arrays
 
 Array = NDArray[np.float64]
 
@@ -341,7 +343,7 @@ def scene(rng: np.random.Generator, side: int = 32) -> dict[str, Array]:
 
 
 def save(path: Path, fields: Tensor) -> None:
-    save_arrays(path.parent, {path.name: fields.numpy()}, path.parent.parent == Path("data/demo"))
+    save_arrays(path.parent, {path.name: fields.numpy()})
 
 
 def make_cosmo(folder: Path, seed: int, boxes: int) -> None:

@@ -18,21 +18,16 @@ from typing import Any
 
 import numpy as np
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-import convert
-from density import score_density
-from report import draw, table, to_json
-from scoring import Options, Scores, error_means, score_channel, skill
-
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 import common
-from common import Array, Description, Fields, InputError, exit_on_bad_input, parse_value, require
+from common import Array, Fields, InputError, Json, exit_on_bad_input, parse_value, require
 
-# Names that programs import from here.
-from density import cloud_in_cell  # noqa: F401  # isort: skip
-from grids import shells, spectra  # noqa: F401  # isort: skip
-from scoring import MOST_PATCHES, MOST_VALUES, QUANTILES, fair_crps  # noqa: F401  # isort: skip
-from scoring import patch_pairs, pooled_moments, rank_counts  # noqa: F401  # isort: skip
-from scoring import sliced_wasserstein, ssim  # noqa: F401  # isort: skip
+from . import convert
+from .metrics.density import score_density
+from .metrics.report import draw, table, to_json
+from .metrics.scoring import Options, Scores, error_means, score_channel, skill
 
 NETCDF = (".nc", ".nc4", ".zarr")
 SEASONS = ("DJF", "MAM", "JJA", "SON")
@@ -108,7 +103,7 @@ def areas(choice: str | None, truth: Fields) -> Any:
     return np.cos(np.radians(truth.description["latitudes"]))
 
 
-def periods(description: Description, kind: str) -> dict[str, Array]:
+def periods(description: Json, kind: str) -> dict[str, Array]:
     """Which samples are of each month or season."""
     dates = description.get("times")
     require(dates and all(dates), f"--by {kind} needs dates; make the truth with tools/convert.py")
@@ -151,7 +146,7 @@ def score_displacements(args: argparse.Namespace, pred: Array, truth: Fields) ->
     output = None
     if args.density_output:
         sides = [round(side * (args.mesh or truth.grid[0]) / truth.grid[0]) for side in truth.grid]
-        output = common.Output(args.density_output, (*pred.shape[:2], 1, *sides))
+        output = common.Output(args.density_output, (*pred.shape[:2], 1, *sides), {})
         output.create()
     density = score_density(pred, truth, args.box_size, args.mesh, output)
     if output:

@@ -17,12 +17,14 @@ from typing import Any
 
 import numpy as np
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from grids import block_means, interpolate
-from owned import RECORD, save_arrays
-
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 import common
 from common import Array, Fields, exit_on_bad_input, require
+
+from .conversion.grids import block_means, interpolate
+from .conversion.owned import save_arrays
 
 MOST_VALUES = 2**27  # of the truth, unless one sample has more
 
@@ -36,10 +38,19 @@ def require_same_scenes(x: Array, y: Array, source: list[str], target: list[str]
         require(np.nanvar(a - b) <= 0.25 * np.nanvar(b), unpaired)
 
 
+def first_break(fields: Fields) -> int:
+    """The row before which a trajectory ends: with its file, or at a gap in time."""
+    breaks = [len(fields)]
+    for part in fields.parts:
+        breaks += (np.flatnonzero((np.diff(part.rows, axis=0) != (0, 1)).any(1)) + 1).tolist()
+        breaks += [row for row in part.description.get("gaps", ()) if row]
+    return min(breaks)
+
+
 def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     def read(key: str, ndim: int = config["ndim"]) -> Array:
         fields = Fields(key, config[key], ndim)
-        return np.stack([fields.read(row) for row in range(min(rows, len(fields)))])
+        return np.stack([fields.read(row).numpy() for row in range(min(rows, len(fields)))])
 
     def with_parameters(arrays: dict[str, Array]) -> dict[str, Array]:
         count = len(arrays["truth"])
@@ -59,8 +70,8 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     require(config["valid_data"], "the run has no valid_data, so there is nothing to score")
     data = Fields("valid_data", config["valid_data"], config["ndim"])
     rows = min(rows, len(data), max(MOST_VALUES // math.prod(data.shape[1:]), 1))
-    while config.get("markov_order") and 0 not in data.window_starts(rows):
-        rows -= 1  # a trajectory ends with its file, or at a gap
+    if config.get("markov_order"):
+        rows = min(rows, first_break(data))
     truth = read("valid_data")
     if "sensors" in config:
         require_same_scenes(read("valid_input"), truth, source["bands"], target["bands"])
@@ -72,17 +83,9 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     steps = (len(truth) - 1) // time_factor * time_factor + 1
     truth = truth[:steps, :, *[slice(side - side % factor) for side in truth.shape[2:]]]
     coarse = block_means(truth[::time_factor], factor)
-    baseline = interpolate(coarse, factor, time_factor, config["periodic"])
+    wraps = common.one_each(config["periodic"], config["ndim"], "periodic", "one for each axis")
+    baseline = interpolate(coarse, factor, time_factor, wraps)
     return with_parameters({"truth": truth, "input": coarse, "interpolation": baseline})
-
-
-def held_out_before(run: Path, truth: Array) -> bool:
-    """Whether the first release wrote a test here: its truth begins as this one does."""
-    if (run / RECORD).exists() or not (run / "truth.npy").exists():
-        return False
-    old = common.open_array(str(run / "truth.npy"))
-    both = tuple(slice(min(sides)) for sides in zip(old.shape, truth.shape, strict=False))
-    return old.ndim == truth.ndim and np.array_equal(old[both], truth[both], equal_nan=True)
 
 
 def describe(path: Path, fields: Fields, count: int) -> None:
@@ -109,15 +112,15 @@ def main() -> None:
             "--rows, --factor and --time-factor must be at least 1",
         )
         config = common.read_json(args.run / "config.json")
-        require(isinstance(config, dict) and "ndim" in config, f"{args.run} is not a run's folder")
+        require("ndim" in config, f"{args.run} is not a run's folder")
         config |= given
         rows = args.rows or (25 if config["script"] == "train_score.py" else 256)
         arrays = {f"{name}.npy": x.astype(np.float32) for name, x in hold_out(config, rows).items()}
-        data = common.files_in([config.get(key) for key in common.DATA_KEYS])
+        data = common.files_in([x for key, x in config.items() if key not in common.LAUNCH_KEYS])
         for path in (args.run / name for name in arrays):
             clash = path.exists() and any(map(path.samefile, data))
             require(not clash, f"{path} is the run's own data; move it out of the run folder")
-        save_arrays(args.run, arrays, held_out_before(args.run, arrays["truth.npy"]))
+        save_arrays(args.run, arrays)
         for name, key in {"truth.npy": "valid_data", "input.npy": "valid_input"}.items():
             if config.get("valid_input"):  # these are as they were, so their descriptions hold
                 describe(

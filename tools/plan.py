@@ -12,16 +12,19 @@ import json
 import os
 import re
 import sys
+import types
 from pathlib import Path
-from typing import Any
 
 import torch
 
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
+if not __package__:  # run as a file
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 
+DEMO = "train_score.py"
 
-def import_script(path: str) -> Any:
+
+def import_script(path: str) -> types.ModuleType:
     """By its path, as a copy may have any name."""
     spec = importlib.util.spec_from_file_location("planned_script", path)
     if not (spec and spec.loader and Path(path).is_file()):
@@ -32,20 +35,20 @@ def import_script(path: str) -> Any:
 
 
 def plan(name: str, words: list[str]) -> dict[str, object]:
-    experiment = common.read_config(Path("config.json")).get(name, {})
-    path = str(experiment.get("script", "train_score.py"))
+    experiment = common.read_json(Path("config.json")).get(name)
+    path = str(experiment.get("script", DEMO)) if isinstance(experiment, dict) else DEMO
     script = import_script(path)
     sys.argv = [path, "--experiment", name, *words]
-    command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, None)
-    if command == "train" and hasattr(cfg, "script"):  # an older run may keep its batch_size
-        alone = common.Job(0, 1, torch.device("cpu"), torch.float32)
-        cfg = common.Run(cfg, alone, common.command_line_keys()).cfg
+    keys = (script.MODEL_KEYS, script.DATA_KEYS)
+    command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, *keys)
+    latest = common.expand(cfg.run_dir) / "checkpoint.pt"
+    if command == "train" and latest.exists():
+        cfg = cfg.over(common.load_checkpoint(latest, script.SCRIPT)["config"], (), "", "")
 
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     unpaired = script.SCRIPT == "train_gan.py"
-    noiseless = script.SCRIPT == "train_fields.py" and cfg.factor == 1
-    noiseless = noiseless and not getattr(cfg, "noise_channels", None)
+    noiseless = script.SCRIPT == "train_fields.py" and not cfg.noisy
     sources = json.dumps(cfg.sensors if unpaired else cfg.train_data)
     scoring = f"--ndim {cfg.ndim}"
     if all(cfg.wraps):
@@ -54,8 +57,8 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
         scoring += " --box-size 250"
     return {
         "script": path,
-        "run_dir": cfg.run_dir,
-        "output": cfg.output or f"{cfg.run_dir}/prediction.npy",
+        "run_dir": common.expand(cfg.run_dir),
+        "output": common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy"),
         "members": cfg.members or (1 if noiseless else 4),
         "ranks": (min(gpus, cfg.batch_size // nodes) if command == "train" else gpus) or 1,
         "demo": 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources),

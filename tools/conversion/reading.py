@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cf_xarray  # noqa: F401
-import clocks
 import netCDF4
 import numpy as np
-import quantities
-import stations
 import xarray as xr
 from xarray import DataArray, Dataset
 
 from common import Array, InputError, require
+
+from . import clocks, quantities, stations
 
 UNWRITTEN = 9.969209968386869e36  # NetCDF's own fill value, which needs no attribute
 AXES: dict[str, tuple[str, ...]] = {

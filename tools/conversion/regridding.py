@@ -4,14 +4,15 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import clocks
 import numpy as np
-from grids import block_means
-from joining import projection, same_grid
-from reading import positions
 from xarray import DataArray, Dataset
 
 from common import Array, InputError, require
+
+from . import clocks
+from .grids import block_means
+from .joining import projection, same_grid
+from .reading import positions
 
 Regridder = Callable[[Array], Array]  # of stacks (N, C, *grid)
 

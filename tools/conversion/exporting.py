@@ -12,13 +12,14 @@ from typing import Any
 import netCDF4
 import numpy as np
 import xarray as xr
-from describing import plain
-from grids import fine_centres, linear
-from reading import TIFF, kind_of
 from xarray import Dataset
 
 import common
-from common import Array, Description, require
+from common import Array, Json, require
+
+from .describing import plain
+from .grids import fine_centres, linear
+from .reading import TIFF, kind_of
 
 
 def refine(values: Array, axis: int, factor: int, circular: bool, corner: bool = False) -> Array:
@@ -68,7 +69,7 @@ def refined(
     return Dataset(coords=coords, attrs={"Conventions": "CF-1.8"})
 
 
-def variables_of(about: Description, like: Description, described: Dataset, count: int) -> Any:
+def variables_of(about: Json, like: Json, described: Dataset, count: int) -> Any:
     """Each variable's other axes and attributes: the prediction's own, or else those of --like."""
     names = json.loads(described.attrs["layout"])["names"]
     theirs = {name: (described[name].dims, plain(described[name].attrs)) for name in names}
@@ -83,7 +84,7 @@ def variables_of(about: Description, like: Description, described: Dataset, coun
     return {name: ((), each | mapping) for name, each in zip(own, attrs, strict=True)}
 
 
-def provenance(about: Description) -> dict[str, str]:
+def provenance(about: Json) -> dict[str, str]:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     commands = [about.get("command"), f"{now} {shlex.join(sys.argv)}"]
     history = {"history": "\n".join(filter(None, commands))}

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-import clocks
 import numpy as np
-import quantities
-from grids import linear
-from reading import Step, positions
 from xarray import DataArray, Dataset
 
-from common import Array, Description
+from common import Array, Json
+
+from . import clocks, quantities
+from .grids import linear
+from .reading import Step, positions
 
 STALE: tuple[str, ...] = ("_", "valid_", "actual_", "bounds", "missing_value", "GRIB_")
 STALE += ("GeoTransform",)
@@ -66,19 +66,19 @@ def describe(
     return described.assign_attrs(layout=json.dumps(layout))
 
 
-def describe_times(times: Array, step: float | None) -> Description:
-    description: Description = {"gaps": clocks.gaps_in(times, step)}
+def describe_times(times: Array, step: float | None) -> Json:
+    description: Json = {"gaps": clocks.gaps_in(times, step)}
     if clocks.is_dated(times):
         description |= {"times": clocks.labels(times, step), "step": step}
         description["calendar"] = times[0].calendar
     return description
 
 
-def describe_grid(grid: DataArray) -> Description:
+def describe_grid(grid: DataArray) -> Json:
     """Each coordinate at the outer corners of the grid, which all its resolutions share."""
     dims = grid.encoding["grid"]
     sides = [grid.sizes[dim] for dim in dims]
-    description: Description = {"sides": sides, "corners": {}}
+    description: Json = {"sides": sides, "corners": {}}
     for kind, c in positions(grid).items():
         values = c.variable.set_dims(dims).values.astype(float)
         if kind == "latitude" and c.ndim == 1:
@@ -92,7 +92,7 @@ def describe_grid(grid: DataArray) -> Description:
     return description
 
 
-def describe_channels(described: Dataset) -> list[Description]:
+def describe_channels(described: Dataset) -> list[Json]:
     channels = []
     for name in json.loads(described.attrs["layout"])["names"]:
         variable = described[name]

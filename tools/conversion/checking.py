@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from common import Array, Fields, Normalization
+from common import Array, Fields, Normalization, require
 
 FILL_VALUES: tuple[float, ...] = (-999, -999.9, -9999, -99999, -32767, -32768, 32767, 65535)
 FILL_VALUES += (1e20, -1e30, 9.969209968386869e36)
@@ -37,7 +37,7 @@ def sudden_changes(fields: Fields) -> list[str]:
         return []
     means, spreads = np.full((2, fields.channels, len(fields)), np.nan)
     for row in range(len(fields)):
-        for channel, x in enumerate(fields.read(row, fields.slabs()[0])):
+        for channel, x in enumerate(fields.read(row, fields.slabs()[0]).numpy()):
             if (known := x[~np.isnan(x)]).size:
                 means[channel, row] = known.mean()
                 spreads[channel, row] = known.std()
@@ -50,27 +50,35 @@ def sudden_changes(fields: Fields) -> list[str]:
 
 
 def suspicions(fields: Fields) -> list[str]:
-    norm = Normalization.fit(fields, wary=False)
+    norm = Normalization.fit(fields, "none", 0, shared=False)
+    minimum, maximum, mean, std = (
+        x.numpy() for x in (norm.minimum, norm.maximum, norm.mean, norm.std)
+    )
+    print(f"{len(fields)} samples, {fields.channels} channels, grid {fields.grid}")
     found = []
-    norm.report(fields)
-    found += [f"channel {each} has no value" for each in np.flatnonzero(norm.missing == 1)]
+    for channel, missing in enumerate(norm.missing.flatten().tolist()):
+        span = f"{minimum.flat[channel]:.6g} to {maximum.flat[channel]:.6g}"
+        print(f"  channel {channel}: range {span}, {missing:.1%} missing")
+        require("inf" not in span, f"channel {channel} holds inf; mark missing values with NaN")
+        if missing == 1:
+            found.append(f"channel {channel} has no value")
     *sides, last = fields.grid
     if last <= 16 and 2 * last <= min(fields.channels, *sides):
         shape = f"{fields.channels} channels on a grid of {fields.grid}"
         found.append(f"{shape} looks like channels-last; save numpy.moveaxis(x, -1, 1)")
-    elif fields.channels >= 8 and np.ptp(norm.mean) + np.ptp(norm.std) < norm.std.mean():
+    elif fields.channels >= 8 and np.ptp(mean) + np.ptp(std) < std.mean():
         alike = f"the {fields.channels} channels are so alike that they may be steps in time"
         found.append(f'{alike}; if so, give "layout": "NX", or save (T, 1, *grid)')
 
     # The range that is left without each channel's lowest and highest value.
     axes = tuple(range(1, 1 + len(fields.grid)))
-    low, high = np.full((2, *norm.mean.shape), np.nan)
+    low, high = np.full((2, *mean.shape), np.nan)
     for row, slab in itertools.product(range(len(fields)), fields.slabs()):
-        x = fields.read(row, slab)
-        x[(x == norm.minimum) | (x == norm.maximum)] = np.nan
+        x = fields.read(row, slab).numpy()
+        x[(x == minimum) | (x == maximum)] = np.nan
         low = np.fmin(low, np.fmin.reduce(x, axes, keepdims=True))
         high = np.fmax(high, np.fmax.reduce(x, axes, keepdims=True))
-    for ends, gaps in ((norm.minimum, low - norm.minimum), (norm.maximum, norm.maximum - high)):
+    for ends, gaps in ((minimum, low - minimum), (maximum, maximum - high)):
         for channel, (value, far) in enumerate(
             zip(ends.flat, (gaps > 5 * (high - low)).flat, strict=True)
         ):

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import clocks
 import pandas as pd
 import xarray as xr
 
 from common import InputError, require
+
+from . import clocks
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 COLUMNS = {

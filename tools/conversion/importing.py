@@ -6,18 +6,17 @@ import itertools
 import math
 from pathlib import Path
 
-import clocks
 import numpy as np
-import quantities
-import regridding
-from checking import jumps
-from describing import describe, describe_channels, describe_grid, describe_times
-from joining import find_steps, in_order_of, read_in, require_one_grid, same_grid, units_of
-from reading import Step, arrange, open_variables
 from xarray import DataArray
 
 import common
 from common import Array, require
+
+from . import clocks, quantities, regridding
+from .checking import jumps
+from .describing import describe, describe_channels, describe_grid, describe_times
+from .joining import find_steps, in_order_of, read_in, require_one_grid, same_grid, units_of
+from .reading import Step, arrange, open_variables
 
 BLOCK = 2**18  # values of one variable that are read and regridded at once
 
@@ -143,7 +142,7 @@ def write_series(
     summaries = np.full((3, len(rows)), np.nan)
     for top in common.progress_bar(name, range(0, len(rows), depth)):
         for index, x in enumerate(series.read(rows[top : top + depth], args), top):
-            output.write_strip((index, start, *[0] * (x.ndim - 1)), x)
+            output.write(index, x, (start, *[0] * (x.ndim - 1)))
             if (known := x[np.isfinite(x)]).size:
                 summaries[:, index] = known.mean(), known.std(), known.min()
     means, spreads, lowest = summaries
@@ -159,11 +158,9 @@ def write_series(
             clocks.warn(f"{jump}, where {files[index]} begins; are its units what it says?")
 
 
-def write_calendar(
-    path: Path, features: dict[str, Array], rows: Array, dates: common.Description
-) -> None:
-    output = common.Output(path, (len(rows), len(features)))
-    output.description = dates | {"channels": [{"name": name} for name in features], "sides": [1]}
+def write_calendar(path: Path, features: dict[str, Array], rows: Array, dates: common.Json) -> None:
+    description = dates | {"channels": [{"name": name} for name in features], "sides": [1]}
+    output = common.Output(path, (len(rows), len(features)), description)
     output.create()
     output.write(0, np.column_stack(list(features.values()))[rows])
     output.finish()
@@ -210,10 +207,8 @@ def to_npy(args: argparse.Namespace) -> None:
         clocks.warn_of_gaps(times[rows])
         described = describe(steps, times[rows], units, grid)
         dates = describe_times(times[rows], step)
-        output = common.Output(path, (len(rows), starts[-1], *grid.shape))
-        output.description = (
-            {"channels": describe_channels(described)} | describe_grid(grid) | dates
-        )
+        description = {"channels": describe_channels(described)} | describe_grid(grid) | dates
+        output = common.Output(path, (len(rows), starts[-1], *grid.shape), description)
         output.create()
         for (name, each), start in zip(series.items(), starts, strict=False):
             write_series(output, name, each, start, rows, args)

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from common import Array, Description
+from common import Array, Json
 
 
 class Series:
     """Takes the samples in order, each as its members and then the truth. Gaps break the series."""
 
-    def __init__(self, description: Description, wet: float) -> None:
+    def __init__(self, description: Json, wet: float) -> None:
         self.wet = wet
         self.gaps = set(description.get("gaps", ()))
         self.dates = description.get("times", [])

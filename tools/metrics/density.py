@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
-from grids import shells, spectra
 
-import common
-from common import Array, Fields, require
+from common import Array, Fields, Output, require
+
+from .spectra import shells, spectra
 
 
 def cloud_in_cell(displacement: Array, box_size: float, mesh: int | None = None) -> Array:
@@ -17,9 +16,17 @@ def cloud_in_cell(displacement: Array, box_size: float, mesh: int | None = None)
     `mesh` is the count of the density's cells along the first axis: by default the particles'.
     """
     grid = displacement.shape[1:]
-    cells = torch.from_numpy(displacement * (grid[0] / box_size))
-    sides = [round(side * (mesh or grid[0]) / grid[0]) for side in grid]
-    return common.cloud_in_cell(cells[None], sides)[0].numpy()
+    refinement = (mesh or grid[0]) / grid[0]
+    sides = [round(side * refinement) for side in grid]
+    position = (np.indices(grid) + displacement * (grid[0] / box_size)) * refinement
+    below = np.floor(position).astype(int)
+    density = np.zeros(math.prod(sides))
+    for corner in np.ndindex(*[2] * len(grid)):
+        node = below + np.reshape(corner, (-1, *[1] * len(grid)))
+        mass = (1 - abs(position - node)).prod(0)
+        cells = np.ravel_multi_index(tuple(node), sides, mode="wrap")
+        density += np.bincount(cells.ravel(), mass.ravel(), len(density))
+    return density.reshape(sides) * (len(density) / math.prod(grid))
 
 
 def physical_modes(density: Array) -> tuple[Array, Array]:
@@ -52,7 +59,11 @@ def physical_spectra(density: Array, box_size: float) -> tuple[Array, Array]:
 
 
 def score_density(
-    pred: Array, truth: Fields, box_size: float, mesh: int | None = None, output: Any = None
+    pred: Array,
+    truth: Fields,
+    box_size: float,
+    mesh: int | None = None,
+    output: Output | None = None,
 ) -> dict[str, Any]:
     """Compare the densities that the first `ndim` channels give; and write the members' own."""
     ndim = len(truth.grid)
@@ -61,12 +72,13 @@ def score_density(
     total = np.zeros(())
     physical: Any = [0, 0]  # the power and the bispectrum, of the members and of the truth
     for row in range(len(truth)):
-        boxes = np.concatenate([pred[:, row, :ndim], truth.read(row)[None, :ndim]])
+        boxes = np.concatenate([pred[:, row, :ndim], truth.read(row).numpy()[None, :ndim]])
         require(np.isfinite(boxes).all(), f"--box-size: sample {row} has a missing displacement")
         *members, true = (cloud_in_cell(box, box_size, mesh) for box in boxes)
         total = total + spectra(np.array(members), true, periodic=True) / len(truth)
-        for member, density in enumerate(members if output else ()):
-            output.write(member * len(truth) + row, density)
+        if output:
+            for member, density in enumerate(members):
+                output.write(member * len(truth) + row, density)
         each = [physical_spectra(x, box_size) for x in (*members, true) if len({*x.shape}) == 1]
         for kind, curves in enumerate(zip(*each, strict=True)):
             physical[kind] += np.array([np.mean(curves[:-1], 0), curves[-1]]) / len(truth)

@@ -5,13 +5,13 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-import clocks
 import numpy as np
-import quantities
-from reading import Step, axis_of, positions, read_step
 from xarray import DataArray
 
 from common import Array, InputError, require
+
+from . import clocks, quantities
+from .reading import Step, axis_of, positions, read_step
 
 FREE_LABELS = ("expver", "step", "spatial_ref")  # coordinates that may differ from file to file
 

@@ -1,6 +1,6 @@
-"""Between grids, for all the tools: block means, linear interpolation and power spectra."""
+"""Between grids: block means and linear interpolation."""
 
-import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -31,7 +31,7 @@ def linear(x: Array, axis: int, places: Array, ends: Literal["wrap", "clip", "ex
     return left + (right - left) * (places - below).reshape(-1, *[1] * (x.ndim - axis - 1))
 
 
-def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -> Array:
+def interpolate(y: Array, factor: int, time_factor: int, periodic: Sequence[bool]) -> Array:
     """Linear between the observed steps and the centres of the blocks, from the known ones."""
     stack = np.stack([np.nan_to_num(y), ~np.isnan(y)])
     stack = linear(stack, 1, np.arange((len(y) - 1) * time_factor + 1) / time_factor, "clip")
@@ -39,35 +39,3 @@ def interpolate(y: Array, factor: int, time_factor: int, periodic: list[bool]) -
         stack = linear(stack, axis, fine_centres(side, factor), "wrap" if wrap else "clip")
     with np.errstate(invalid="ignore"):
         return stack[0] / stack[1]
-
-
-@functools.cache
-def shells(grid: tuple[int, ...]) -> tuple[Array, Array]:
-    """Each Fourier mode's shell, and the shells' mean |k| in cycles per cell, up to Nyquist.
-
-    Shells are one fundamental of the shortest side wide. Shell 0 holds the modes that go unused.
-    """
-    k = np.sqrt(sum(f**2 for f in np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"))).ravel()
-    shell = np.floor(k * min(grid) + 0.5).astype(int)
-    shell[shell > min(grid) // 2] = 0
-    return shell, (np.bincount(shell, k) / np.bincount(shell))[1:]
-
-
-def spectra(members: Array, truth: Array, periodic: bool) -> Array:
-    """The power of the members, of the truth, and their cross power: (3, shells).
-
-    White noise of variance 1 has power 1. NaN cells take the mean, and a field that is not periodic
-    is tapered by a Hann window, so that its edges leak no power to small scales.
-    """
-    axes = tuple(range(1, members.ndim))
-    known = ~np.isnan(truth)
-    tapers = [np.ones(n) if periodic else np.hanning(n + 2)[1:-1] for n in truth.shape]
-    window = functools.reduce(np.multiply.outer, tapers) * known
-    fields = np.concatenate([members, truth[None]])
-    anomaly = np.nan_to_num(fields - np.nanmean(fields, axes, keepdims=True))
-    modes = np.fft.fftn(anomaly * window, axes=axes) / np.sqrt((window**2).sum())
-    a = modes[:-1]
-    b = modes[-1]
-    shell = shells(truth.shape)[0]
-    products = (np.abs(a) ** 2).mean(0), np.abs(b) ** 2, (a * b.conj()).real.mean(0)
-    return np.array([(np.bincount(shell, p.ravel()) / np.bincount(shell))[1:] for p in products])

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scoring import Scores
 
 from common import Array, Fields, InputError
+
+from .scoring import Scores
 
 
 def suitable(s: Scores, rainy: bool) -> dict[str, float]:
@@ -80,14 +81,14 @@ def draw(
     every = (len(truth) - 1) // max(len(given) - 1, 1) if given else 1
     row = len(truth) // 2 // max(every, 1) * every
     members = np.array([plane(member) for member in pred[:, row, channel]], np.float64)
-    true = plane(truth.read(row)[channel])
+    true = plane(truth.read(row).numpy()[channel])
     low, high = np.nanquantile(true, [0.005, 0.995])
     alike: dict[str, Any] = {"vmin": low, "vmax": high, "cmap": "viridis"}
     if low == 0 < high:  # intermittent, like rain: keep the light values visible
         alike = {"norm": PowerNorm(0.5, 0, high), "cmap": "YlGnBu"}
     images = {"Truth": (true, alike), "One member": (members[0], alike)}
     if given:
-        shown = plane(given.read(row // max(every, 1))[min(channel, given.channels - 1)])
+        shown = plane(given.read(row // max(every, 1)).numpy()[min(channel, given.channels - 1)])
         images = {"Input": (shown, alike if given.grid != truth.grid else {})} | images
     if len(members) > 1:
         images["Spread of the members"] = (members.std(0, ddof=1), {"cmap": "magma"})

@@ -15,15 +15,12 @@ def checksum(array: Array) -> int:
     return zlib.crc32(np.ascontiguousarray(array).data)
 
 
-def save_arrays(folder: Path, arrays: dict[str, Array], unrecorded_are_ours: bool = False) -> None:
-    """Write all of them, or none if one would replace another's file.
-
-    The first release kept no record, so for a folder that has none the caller must judge.
-    """
+def save_arrays(folder: Path, arrays: dict[str, Array]) -> None:
+    """Write all of them, or none if one would replace another's file."""
     path = folder / RECORD
     record = read_json(path) if path.exists() else {}
     for name, array in arrays.items():
-        if (folder / name).exists() and (name in record or not unrecorded_are_ours):
+        if (folder / name).exists():
             ours = checksum(open_array(str(folder / name))) in (record.get(name), checksum(array))
             require(ours, f"{folder / name} was not written by this tool; move it, and run again")
     folder.mkdir(parents=True, exist_ok=True)

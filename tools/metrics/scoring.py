@@ -5,11 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from grids import block_means, shells, spectra
 from numpy.lib.stride_tricks import sliding_window_view
-from series import Series
 
 from common import Array, Fields, require
+
+from ..conversion.grids import block_means
+from .series import Series
+from .spectra import shells, spectra
 
 QUANTILES = (0.9, 0.99, 0.999)
 MOST_VALUES = 2**25  # quantiles come from a random subset of about this many values, at most
@@ -127,7 +129,7 @@ def survey(pred: Array, truth: Fields, channel: int) -> tuple[Array, Array]:
     keep = MOST_PATCHES * 16 / math.prod(pred.shape[3:], start=len(truth))
     for row in range(len(truth)):
         x = pred[:, row, channel]
-        y = truth.read(row)[channel]
+        y = truth.read(row).numpy()[channel]
         require(not (np.isinf(x).any() or np.isinf(y).any()), f"sample {row} holds inf; use NaN")
         for end, extreme in enumerate((np.fmin, np.fmax)):
             ranges[0, end] = extreme(ranges[0, end], extreme.reduce(y, None))
@@ -189,7 +191,7 @@ def score_channel(
     keep = MOST_VALUES / pred[:, :, channel].size
     for row in range(len(truth)):
         x = pred[:, row, channel].astype(np.float64)
-        y = truth.read(row)[channel]
+        y = truth.read(row).numpy()[channel]
         lacking = np.isnan(x).any(0) & ~np.isnan(y)
         missing += int(lacking.sum())
         if options.skip_missing:

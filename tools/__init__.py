@@ -1,0 +1,1 @@
+"""The commands, one file each. Installed, this package is field_emulator_tools."""

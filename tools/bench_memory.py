@@ -1,9 +1,0 @@
-"""The released name of benchmarks/memory.py."""
-
-import sys
-from pathlib import Path
-
-sys.path[:0] = map(str, Path(__file__).resolve().parents[:2])  # the tools, and common
-from benchmarks import memory
-
-sys.modules[__name__] = memory

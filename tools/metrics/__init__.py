@@ -1,0 +1,1 @@
+"""Scores, spectra, series and the report."""
