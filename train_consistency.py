@@ -17,38 +17,45 @@ import copy
 import dataclasses
 import datetime
 import functools
+import importlib.util
 import itertools
 import math
-import re
+import os
+import shlex
+import signal
 import statistics
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import NO_CONTEXT, VALID, Array, Context, Count, Decay, Few, FewOrZero, Job, Many
-from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
-from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, extend
-from common import from_patches, generators, noise_like, noise_seed, require, say, spread_out
-from common import Blocks, beside, divide, power_spectrum, row_areas, to_patches
+from common import Array, Checkpoint, Count, Crop, Decay, Few, FewOrZero
+from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
+from common import Parameters, Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
+from common import require, say, to_device, warn
 
-# Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, Fields, prefetch, shapes  # noqa: F401
-from common import ListProgress as Progress  # noqa: F401
+Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
+Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
+Network = TypeVar("Network", bound=nn.Module)
+Values = TypeVar("Values", Array, Tensor)
 
 
 @dataclasses.dataclass
-class Settings:
+class Settings(common.Checked):
     # Data
     train_data: Source | None = None  # the fine fields: a path, glob, object or list
     valid_data: Source | None = None  # held-out fine fields, whose downscaling picks best.pt
@@ -60,7 +67,7 @@ class Settings:
     crop: Count | None = None  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
     vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
-    transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
+    transform: Transforms = "none"  # none or log: one, or one per channel
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
     # Model
@@ -123,30 +130,38 @@ class Settings:
     script: str = "train_consistency.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
-        self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        super().__post_init__()
+        require(self.widths, "widths is empty; give the channels, as in [32,64]")
         if self.samples:
+            restored = "script" in self.given  # a run's own settings hold both
+            require(restored or "steps" not in self.given, "give steps or samples, not both")
             self.steps = math.ceil(self.samples / self.batch_size)
-        require(self.widths, "widths is empty; give the channels of each level, as in [32,64]")
         require(self.sigma_min < self.sigma_max, "sigma_min must be below sigma_max")
         require(self.noise_level == "auto" or not self.keep_scale, "drop noise_level or keep_scale")
 
     @property
-    def wraps(self) -> tuple[bool, ...]:
-        assert isinstance(self.periodic, tuple)
-        return self.periodic
+    def wraps(self) -> Wraps:
+        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
+DATA_KEYS = ("train_data",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS = (
-    *("ndim", "periodic", "transform", "log_epsilon", "vectors"),
-    *("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"),
-)
-DROWNING = 2  # a scale is lost under noise of this many times its power
+MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
+MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max")
+RESUME_KEYS = ("optimizer",)  # nor these
+RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
+KEYS = list(Settings.__dataclass_fields__)
+# A half-finished prediction goes on only under the same values of these.
+SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
+MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+CROP_TRIES = 100  # for one that is not all missing
+EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
+DROWNING = 2  # a scale counts as lost under noise of this many times its power
 FACTORS = (2, 4, 8)  # at which downscaling is scored, and a log variable's roughness is fitted
 SCORED = {"cells": 1, "small areas": 0.5, "large areas": 0.3, "spectrum": 0.5}  # with these weights
 FAIRNESS = 0.99  # at 1, a member's wild peak would cost nothing (Lang et al., arXiv 2412.15832)
-RADAR_ROUGHNESS = np.tile([3.0, 0.0], (len(FACTORS), 1, 1))  # for a checkpoint that has none
 WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and validation are taken
 
 
@@ -154,112 +169,214 @@ WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and val
 # a model runs on grids larger than it was trained on, and tile by tile.
 
 
-def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+class WrapAround(torch.autograd.Function):
+    """Circular padding of (B, C, *grid) on some axes. F.pad's own copies it many times over."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, wraps: Wraps, cells: int) -> Tensor:
+        x = F.pad(x, [cells * wrap for wrap in reversed(wraps) for _ in range(2)])
+        for axis in itertools.compress(range(2, x.ndim), wraps):
+            side = x.shape[axis] - 2 * cells
+            for at in reversed(range(cells)):
+                x.select(axis, at).copy_(x.select(axis, at + side))
+                x.select(axis, -1 - at).copy_(x.select(axis, -1 - at - side))
+        return x
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Wraps, int], output: Tensor) -> None:
+        _, ctx.wraps, ctx.cells = inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.clone()
+        for axis in itertools.compress(range(2, grad.ndim), ctx.wraps):
+            side = grad.shape[axis] - 2 * ctx.cells
+            for at in range(ctx.cells):
+                grad.select(axis, at + side).add_(grad.select(axis, at))
+                grad.select(axis, -1 - at - side).add_(grad.select(axis, -1 - at))
+            grad = grad.narrow(axis, ctx.cells, side)
+        return grad, None, None
+
+
+def convolve(layer: nn.Module, x: Tensor, wraps: Wraps) -> Tensor:
     """A convolution of side 3 that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
     unsafe = x.is_cpu and min(x.shape[2:]) <= 2
     x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
     conv = F.conv2d if len(wraps) == 2 else F.conv3d
     padding = [int(not wrap) for wrap in wraps]
+    weight, bias = layer.parameters()
     with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        return conv(x.float() if unsafe else x, layer.weight, layer.bias, padding=padding)
+        return conv(x.float() if unsafe else x, weight, bias, padding=padding)
 
 
 class Level(nn.Module):
     """Residual blocks, modulated by the noise level and parameters. Each starts as the identity."""
 
-    def __init__(self, cfg: Settings, width: int, embedding: int) -> None:
+    def __init__(self, cfg: Settings, width: int) -> None:
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         self.first = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.second = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
-        self.modulation = nn.ModuleList(nn.Linear(embedding, 2 * width) for _ in range(cfg.blocks))
+        self.modulation = nn.ModuleList(nn.Linear(EMBEDDING, 2 * width) for _ in range(cfg.blocks))
         for parameter in self.second.parameters():
             nn.init.zeros_(parameter)
         self.recompute = cfg.activation_checkpointing
 
-    def block(self, index: int, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
-        scale, shift = self.modulation[index](noise).view(len(x), -1, *[1] * len(wraps)).chunk(2, 1)
+    def block(self, index: int, x: Tensor, embedding: Tensor, wraps: Wraps) -> Tensor:
+        modulation = self.modulation[index](embedding).view(len(x), -1, *[1] * len(wraps))
+        scale, shift = modulation.chunk(2, dim=1)
         h = torch.addcmul(shift, convolve(self.first[index], F.silu(x), wraps), 1 + scale)
         return x + convolve(self.second[index], F.silu(h), wraps)
 
-    def forward(self, x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, embedding: Tensor, wraps: Wraps) -> Tensor:
         for index in range(len(self.first)):
             if self.recompute:
-                x = recompute(self.block, index, x, noise, wraps, use_reentrant=False)
+                x = recompute(self.block, index, x, embedding, wraps, use_reentrant=False)
             else:
-                x = self.block(index, x, noise, wraps)
+                x = self.block(index, x, embedding, wraps)
         return x
 
 
 class UNet(nn.Module):
     """(B, *grid, inputs) to (B, *grid, outputs), where `stride` divides each side of the grid."""
 
-    def __init__(
-        self, cfg: Settings, inputs: int, outputs: int, embedding: int = 64, parameters: int = 0
-    ) -> None:
+    def __init__(self, cfg: Settings, inputs: int, outputs: int, parameters: int) -> None:
         super().__init__()
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
         pairs = list(itertools.pairwise(cfg.widths))
-        self.embed = nn.Sequential(nn.Linear(16, embedding), nn.SiLU())
+        self.embed = nn.Sequential(nn.Linear(16, EMBEDDING), nn.SiLU())
         self.stem = nn.Linear(inputs, cfg.widths[0])
         self.head = nn.Linear(cfg.widths[0], outputs)
         self.down = nn.ModuleList(down(fine, coarse, 2, 2) for fine, coarse in pairs)
         self.up = nn.ModuleList(up(coarse, fine, 2, 2) for fine, coarse in pairs)
-        self.encoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
-        self.decoder = nn.ModuleList(Level(cfg, width, embedding) for width in cfg.widths)
+        self.encoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
+        self.decoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
         self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
-        silent = [*self.head.parameters()]
+        zeroed = [*self.head.parameters()]
+        self.outer_layers: list[nn.Module] = [self.embed, self.stem, self.head]  # not for Muon
+        self.outer_layers += [each.modulation for each in self.modules() if isinstance(each, Level)]
         if parameters:  # they start with no effect, so they can be added to a trained model
-            layers = nn.Linear(parameters, embedding), nn.SiLU(), nn.Linear(embedding, embedding)
+            layers = nn.Linear(parameters, EMBEDDING), nn.SiLU(), nn.Linear(EMBEDDING, EMBEDDING)
             self.embed_parameters = nn.Sequential(*layers)
-            silent += layers[-1].parameters()
-        for weight in silent:
+            self.outer_layers += layers
+            zeroed += layers[-1].parameters()
+        for weight in zeroed:
             nn.init.zeros_(weight)
 
-    def forward(self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Any = None) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Tensor | None) -> Tensor:
         angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
-        noise = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
-        noise = noise if parameters is None else noise + self.embed_parameters(parameters)
+        embedding = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
+        if parameters is not None:
+            embedding = embedding + self.embed_parameters(parameters)
         x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
         skips = []
         for depth, down in enumerate(self.down):
-            skips.append(self.encoder[depth](x, noise, wraps))
+            skips.append(self.encoder[depth](x, embedding, wraps))
             x = down(skips[-1])
-        x = self.decoder[-1](self.encoder[-1](x, noise, wraps), noise, wraps)
+        x = self.decoder[-1](self.encoder[-1](x, embedding, wraps), embedding, wraps)
         for depth, up in reversed(list(enumerate(self.up))):
-            x = self.decoder[depth](up(x) + skips[depth], noise, wraps)
+            x = self.decoder[depth](up(x) + skips[depth], embedding, wraps)
         return self.head(x.movedim(1, -1))
 
-    def tiled(self, x: Tensor, sigma: Tensor, wraps: Wraps, tile: int, *parameters: Any) -> Tensor:
+    def tiled(
+        self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Tensor | None, tile: int
+    ) -> Tensor:
         """The same result as `forward`, holding the activations of one tile and its halo."""
         tile = math.ceil(tile / self.stride) * self.stride
-        long = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
-        if not long:
-            return self(x, sigma, wraps, *parameters)
-        axis = long[0]
+        long_axes = [axis for axis in range(1, x.ndim - 1) if x.shape[axis] > tile + 2 * self.halo]
+        if not long_axes:
+            return recompute(self, x, sigma, wraps, parameters, use_reentrant=False)
+        axis = long_axes[0]
         side = x.shape[axis]
-        cut = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
+        slab_wraps = tuple(wrap and other != axis for other, wrap in enumerate(wraps, start=1))
         pieces = []
         for start in range(0, side, tile):
-            own = range(start, min(start + tile, side))
-            cells, inside = common.with_halo(own, side, wraps[axis - 1], self.halo)
-            slab = x.index_select(axis, torch.as_tensor(cells, device=x.device))
-            slab = self.tiled(slab, sigma, cut, tile, *parameters)
-            pieces.append(slab.narrow(axis, inside.start, len(own)))
+            stop = min(start + tile, side)
+            before = self.halo if wraps[axis - 1] else min(self.halo, start)
+            after = self.halo if wraps[axis - 1] else min(self.halo, side - stop)
+            cells = torch.arange(start - before, stop + after, device=x.device) % side
+            slab = self.tiled(x.index_select(axis, cells), sigma, slab_wraps, parameters, tile)
+            pieces.append(slab.narrow(axis, before, stop - start))
         return torch.cat(pieces, axis)
 
-    def check_tiles(self, cfg: Settings) -> None:
+    def check_tiles(self, wraps: Wraps) -> None:
         """Refuse a changed network that its tiles would not reproduce."""
-
-        def run(probe: UNet, x: Tensor, tile: int | None) -> Tensor:
-            return probe.tiled(x, torch.ones(1), cfg.wraps, tile or x.numel())
-
-        grid = [self.stride] * (cfg.ndim - 1) + [3 * self.halo + self.stride]
+        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
+        generator = torch.Generator().manual_seed(0)
+        for weight in probe.parameters():  # a new network's head is 0, and would hide all
+            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+        grid = [self.stride] * (len(wraps) - 1) + [3 * self.halo + self.stride]
+        x = torch.randn(1, *grid, self.stem.in_features, generator=generator)
         fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
-        common.require_no_seam(run, self, (1, *grid, self.stem.in_features), self.halo, True, fix)
+        try:
+            whole = probe(x, torch.ones(1), wraps, None)
+            seam = (probe.tiled(x, torch.ones(1), wraps, None, self.halo) - whole).abs().max()
+        except RuntimeError as error:
+            raise InputError(f"the network's shapes do not fit ({error}). {fix}") from None
+        if not seam < 1e-5 * whole.abs().max():
+            raise InputError(f"this network's tiles differ from the whole. {fix}; or set tile=null")
+
+
+def to_patches(x: Tensor, patch: int) -> Tensor:
+    """(B, C, *grid) to (B, *grid / patch, C * patch^ndim)."""
+    ndim = x.ndim - 2
+    for axis in range(2, 2 + ndim):
+        x = x.unfold(axis, patch, patch)
+    return x.movedim(1, 1 + ndim).flatten(1 + ndim)
+
+
+def from_patches(x: Tensor, patch: int) -> Tensor:
+    ndim = x.ndim - 2
+    x = x.unflatten(-1, (-1, *[patch] * ndim)).movedim(1 + ndim, 1)
+    for axis in range(2, 2 + ndim):
+        x = x.movedim(2 + ndim, axis + 1).flatten(axis, axis + 1)
+    return x
+
+
+def pad_to_stride(x: Tensor, stride: int, wraps: Wraps) -> tuple[Tensor, tuple[slice, ...]]:
+    """Grow each side to a multiple of the stride, and say where the original lies in the result."""
+    inside = [slice(None)] * x.ndim
+    for axis, (side, wrap) in enumerate(zip(x.shape[2:], wraps, strict=True), start=2):
+        if extra := -side % stride:
+            margin = stride if wrap else 0  # both ends of a periodic axis get their true neighbours
+            cells = torch.arange(-margin, side + extra + margin, device=x.device)
+            x = x.index_select(axis, cells % side if wrap else cells.clamp(max=side - 1))
+            inside[axis] = slice(margin, margin + side)
+    return x, tuple(inside)
+
+
+class Context(NamedTuple):
+    """What the network knows of some samples besides their fields, in normalized units."""
+
+    parameters: Tensor | None = None  # (B, P)
+    static: Tensor | None = None  # (maps, *grid), whole, and 0 where missing
+    places: Tensor | None = None  # (B, *sides): each cell's flat index in that grid; None is all
+
+    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
+        """The `learned` maps and the static ones, each (count, maps, *sides)."""
+        whole = [x for x in (learned, self.static) if x is not None]
+        if self.places is None:
+            return [x.expand(count, *x.shape) for x in whole]
+        cells = [x.flatten(1).index_select(1, self.places.flatten()) for x in whole]
+        return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
+
+
+def count_channels(norms: Norms, role: str) -> int:
+    return norms[role].channels if role in norms else 0
+
+
+def select_samples(context: Context, rows: Sequence[int]) -> Context:
+    """The context of some of the samples, which may repeat."""
+
+    def select(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[to_device(rows, x.device)]
+
+    return Context(select(context.parameters), context.static, select(context.places))
 
 
 class ConsistencyModel(nn.Module):
@@ -269,63 +386,66 @@ class ConsistencyModel(nn.Module):
     c_skip is the exact flow of a Gaussian, so the network learns only what is not Gaussian.
     """
 
-    def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
+    def __init__(self, cfg: Settings, norms: Norms) -> None:
         super().__init__()
         self.cfg = cfg
         self.norms = norms
-        self.patch = cfg.patch
-        self.sigma_min = cfg.sigma_min
-        self.spectrum = np.zeros((2, 0))  # of the training fields
-        self.roughness = RADAR_ROUGHNESS  # (factors, C, 2): see Downscaler
-        size = len(norms["data"].mean) * cfg.patch**cfg.ndim
+        self.spectrum = np.zeros((2, 0))  # of the training fields: k, and the power there
+        self.roughness = np.zeros((len(FACTORS), norms["data"].channels, 2))  # see Downscaler
+        size = norms["data"].channels * cfg.patch**cfg.ndim
         maps = (cfg.static_channels + count_channels(norms, "static")) * cfg.patch**cfg.ndim
-        self.unet = UNet(cfg, size + maps, size, parameters=count_channels(norms, "parameters"))
-        self.static = common.learned_maps(cfg, norms)
+        self.unet = UNet(cfg, size + maps, size, count_channels(norms, "parameters"))
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.unet.to(memory_format=layout)  # type: ignore[call-overload]
+        learned_maps = torch.zeros(cfg.static_channels, *norms["data"].grid)
+        self.static = nn.Parameter(learned_maps) if cfg.static_channels else None
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
         self.components = nn.Parameter(torch.eye(size), requires_grad=False)
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
 
-    def load_statistics(self, saved: dict[str, Any]) -> None:
+    def load_saved(self, saved: Checkpoint, weights: str) -> None:
+        load_weights(self, saved[weights])
         self.spectrum = saved["spectrum"].numpy()
-        self.roughness = saved["roughness"].numpy() if "roughness" in saved else RADAR_ROUGHNESS
+        self.roughness = saved["roughness"].numpy()
 
-    def fit_components(self, examples: "Examples") -> None:
-        picks = spread_out(len(examples), 128)
+    def fit_components(self, train_set: "Examples") -> None:
+        picks = common.spread_out(len(train_set), 128)
         # A slight ramp, and then a rule for the signs, make the components unique.
         ramp = torch.arange(1.0, len(self.sigma_data) + 1).double().sqrt()
         moments = torch.diag(1e-6 * ramp)
         for pick in picks:
-            x = examples.batch(None, [pick]).x.nan_to_num().double()
-            z = to_patches(extend(x, self.patch, examples.wraps)[0], self.patch).flatten(0, -2)
-            moments += z.T @ z / (len(z) * len(picks))
+            batch = train_set.batch(None, [pick])
+            x, _ = pad_to_stride(batch.x.nan_to_num().double(), self.cfg.patch, batch.wraps)
+            z = to_patches(x, self.cfg.patch).flatten(0, -2)
+            moments += (z.T @ z).cpu() / (len(z) * len(picks))
         variances, components = torch.linalg.eigh(moments)
         self.components.copy_(components * (ramp @ components).sign())
         self.sigma_data.copy_(variances.sqrt().clamp(min=0.01))
 
     def forward(
-        self, x: Tensor, sigma: Tensor, wraps: Wraps, tile: Any = None, context: Any = NO_CONTEXT
+        self, x: Tensor, sigma: Tensor, wraps: Wraps, context: Context, tile: int | None = None
     ) -> Tensor:
         """Fields (B, C, *grid) at noise levels (B,), to clean fields."""
         s = sigma.view(-1, *[1] * (x.ndim - 1))
+        s_min = torch.full_like(s, self.cfg.sigma_min)
         c_in = (s**2 + self.sigma_data**2).rsqrt()
-        c_skip = c_in / (torch.full_like(s, self.sigma_min) ** 2 + self.sigma_data**2).rsqrt()
-        c_out = (s - self.sigma_min) * self.sigma_data * c_in
+        c_skip = c_in / (s_min**2 + self.sigma_data**2).rsqrt()
+        c_out = (s - s_min) * self.sigma_data * c_in
 
+        patch = self.cfg.patch
         h = torch.cat([x, *context.maps(self.static, len(x))], dim=1)
-        h, inside = extend(h, self.patch * self.unet.stride, wraps)
-        h, maps = to_patches(h, self.patch).tensor_split([len(self.components)], dim=-1)
+        h, inside = pad_to_stride(h, patch * self.unet.stride, wraps)
+        h, maps = to_patches(h, patch).tensor_split([len(self.components)], dim=-1)
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
             z = h @ self.components
         h = torch.cat([c_in * z, maps], dim=-1)
         if tile:
-            h = self.unet.tiled(h, sigma, wraps, math.ceil(tile / self.patch), context.parameters)
+            h = self.unet.tiled(h, sigma, wraps, context.parameters, math.ceil(tile / patch))
         else:
             h = self.unet(h, sigma, wraps, context.parameters)
         with torch.autocast(x.device.type, enabled=False):
             change = ((c_skip - 1) * z + c_out * h) @ self.components.T
-        return x + from_patches(change, self.patch)[inside]
+        return x + from_patches(change, patch)[inside]
 
 
 # The loss
@@ -335,9 +455,18 @@ class Batch(NamedTuple):
     x: Tensor  # (B, C, *grid), normalized, NaN where missing
     sigmas: Tensor  # (B, 2): adjacent noise levels, the teacher's and then the student's
     seeds: list[int]  # of each sample's noise, which is drawn on the device
-    wraps: tuple[bool, ...]
-    context: Context = NO_CONTEXT  # parameters and maps
-    factor: int = 4  # of the downscaling that is scored
+    wraps: Wraps
+    context: Context
+    factor: int  # of the downscaling that is scored
+
+
+def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
+    return [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+
+def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
+    """Each sample has its own stream, so its noise is the same in any batch, on any rank."""
+    return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
 
 
 def intervals(cfg: Settings, step: int) -> int:
@@ -362,73 +491,72 @@ def adjacent_levels(cfg: Settings, step: int, quantile: float) -> Array:
     return grid[index : index + 2] ** 7
 
 
-def consistency_loss(
+def compute_losses(
+    model: ConsistencyModel,
     student: Callable[..., Tensor],
     teacher: Callable[..., Tensor],
     batch: Batch,
-    device: torch.device,
-) -> Tensor:
-    """|f(x₀ + σₙ₊₁ ε) - f⁻(x₀ + σₙ ε)| (Song et al., equation 10), over each sample's known cells.
+) -> Losses:
+    """The consistency loss, and under `crps_weight` the score of a downscaling.
 
-    The weight 1 / (σₙ₊₁ - σₙ) (Song & Dhariwal, arXiv 2310.14189) favours the low levels, on which
-    all the higher ones build.
+    The first is |f(x₀ + σₙ₊₁ ε) - f⁻(x₀ + σₙ ε)| (Song et al., equation 10). Its weight
+    1 / (σₙ₊₁ - σₙ) favours the low levels, on which the others build (Song & Dhariwal, arXiv
+    2310.14189). For the second, two members are drawn from each field's block means.
     """
-    x0 = batch.x.to(device, non_blocking=True)
-    low, high = batch.sigmas.to(device, non_blocking=True).T
-    known = ~x0.isnan()
-    x0 = x0.nan_to_num()
-    noise = noise_like(x0, generators(batch.seeds, device))
+    cfg = model.cfg
+    low, high = batch.sigmas.T
+    known = ~batch.x.isnan()
+    x0 = batch.x.nan_to_num()
+    noise = noise_like(x0, generators(batch.seeds, x0.device))
     per_sample = (-1, *[1] * (x0.ndim - 1))
-    context = batch.context.as_keyword(device)
     with torch.no_grad():
-        target = teacher(x0 + low.view(per_sample) * noise, low, batch.wraps, **context)
-    error = student(x0 + high.view(per_sample) * noise, high, batch.wraps, **context) - target
-    distance = (error.abs() * known).flatten(1).sum(1) / known.flatten(1).sum(1).clamp(min=1)
-    return distance / (high - low)
+        target = teacher(x0 + low.view(per_sample) * noise, low, batch.wraps, batch.context)
+    inputs = [x0 + high.view(per_sample) * noise]
+    levels = [high]
+    if cfg.crps_weight:
+        padding = [cells for side in reversed(x0.shape[2:]) for cells in (0, -side % batch.factor)]
+        area = F.pad(known.float(), padding)  # of whole blocks
+        truth = model.norms["data"].decode(F.pad(x0, padding))
+        coarse = block_means(truth, area, batch.factor)
+        downscaler = Downscaler(model, coarse, area, batch.factor, batch.wraps)
+        sigma = level_for(cfg, model.spectrum, 0.5 / batch.factor)
+        streams = generators([seed ^ 1 for seed in batch.seeds], x0.device)
+        for _ in range(2):
+            start = downscaler.start + sigma * noise_like(downscaler.start, streams)
+            inputs.append(F.pad(start, [-cells for cells in padding]))
+            levels.append(torch.full_like(high, sigma))
 
-
-def training_losses(
-    model: ConsistencyModel, student: Any, teacher: Any, batch: Batch, device: torch.device
-) -> dict[str, Tensor]:
-    """The consistency loss, and the score of two members drawn from each field's block means.
-
-    They are drawn as `predict` draws them, so that the score sees what conserving does to them.
-    """
-    cfg = dataclasses.replace(model.cfg, periodic=batch.wraps, factor=batch.factor)
-    if not cfg.crps_weight:
-        return {"loss": consistency_loss(student, teacher, batch, device)}
-    norm = model.norms["data"]
-    grid = batch.x.shape[2:]
-    spare = [cells for side in reversed(grid) for cells in (0, -side % cfg.factor)]  # whole blocks
-    x0 = F.pad(batch.x.to(device, non_blocking=True), spare, value=math.nan)
-    known = (~x0.isnan()).float()
-    truth = norm.decode(x0.nan_to_num())
-    given = Downscaler(cfg, norm, block_means(cfg, truth, known), known, model.roughness)
-    sigma = x0.new_full((len(x0),), level_for(cfg, model.spectrum, 0.5 / cfg.factor))
-    streams = generators([seed ^ 1 for seed in batch.seeds], device)
-    starts = [F.pad(given.noisy(sigma, streams), [-cells for cells in spare]) for _ in range(2)]
-    drawn: list[Tensor] = []
-
-    def student_and_members(x: Tensor, high: Tensor, wraps: Wraps, **_: Any) -> Tensor:
-        """DDP allows one pass before each backward one."""
-        context = batch.context.to(device).repeat(3).as_keyword(device)
-        every = student(torch.cat([x, *starts]), torch.cat([high, sigma, sigma]), wraps, **context)
-        denoised, *members = every.chunk(3)
-        drawn.extend(norm.decode_safely(F.pad(member, spare)) for member in members)
-        return denoised
-
-    consistency = consistency_loss(student_and_members, teacher, batch, device)
-    fields = torch.stack([*map(given.finish, drawn), truth]).where(known > 0, truth)
-    score = proper_score(cfg, norm, fields, known)
-    # Conserving hides the network's own block means from the score, and they would drift away.
-    means = torch.stack([block_means(cfg, given.clip(member), known) for member in drawn])
-    drift = (norm.encode(means) - norm.encode(given.y)).where(Blocks(cfg.factor).sums(known) > 0, 0)
-    score = score + (0.3 * drift.abs() + 2 * drift**2).flatten(2).mean((0, 2))
+    # All go in one pass, as DDP allows no more before a backward one.
+    context = select_samples(batch.context, [*range(len(x0))] * len(inputs))
+    outputs = student(torch.cat(inputs), torch.cat(levels), batch.wraps, context)
+    denoised, *members = outputs.split(len(x0))
+    distance = ((denoised - target).abs() * known).flatten(1).sum(1)
+    consistency = distance / known.flatten(1).sum(1).clamp(min=1) / (high - low)
+    if not members:
+        return {"loss": consistency}
+    score = downscaling_score(cfg, downscaler, [F.pad(x, padding) for x in members], truth)
     loss = (consistency + cfg.crps_weight * score) / (1 + cfg.crps_weight)
     return {"loss": loss, "crps": score.detach()}
 
 
-def proper_score(cfg: Settings, norm: Normalization, fields: Tensor, known: Tensor) -> Tensor:
+def downscaling_score(
+    cfg: Settings, downscaler: "Downscaler", members: list[Tensor], truth: Tensor
+) -> Tensor:
+    """Two normalized members are finished as `predict` would, so that conserving is scored too."""
+    norm = downscaler.norm
+    known = downscaler.area
+    factor = downscaler.factor
+    drawn = [downscaler.clip(decode_safely(norm, x)) for x in members]
+    finished = [downscaler.conserve(x) for x in drawn] if cfg.conserve else drawn
+    fields = torch.stack([*finished, truth]).where(known > 0, truth)
+    # Conserving hides the network's own block means from the score, and they would drift away.
+    means = torch.stack([block_means(x, known, factor) for x in drawn])
+    drift = (norm.encode(means) - norm.encode(downscaler.y)).where(downscaler.present, 0)
+    penalty = (0.3 * drift.abs() + 2 * drift**2).flatten(2).mean((0, 2))
+    return proper_score(norm, fields, known, factor) + penalty
+
+
+def proper_score(norm: Normalization, fields: Tensor, known: Tensor, factor: int) -> Tensor:
     """Nearly fair scores of two members, from physical (3, B, C, *grid) with the truth last.
 
     The CRPS of cells hardly sees rare peaks, which hold most of the variance. So the variance in
@@ -439,99 +567,378 @@ def proper_score(cfg: Settings, norm: Normalization, fields: Tensor, known: Tens
         a, b, y = values.flatten(2)
         return (distance(a - y) + distance(b - y) - FAIRNESS * distance(a - b)) / 2
 
-    linear = fields / beside(fields, norm.unit) * known
+    linear = fields / beside(fields, physical_unit(norm)) * known
     score = 0.5 * fair(linear, lambda gap: (gap.square().mean(1) + 1e-8).sqrt())
-    means = [block_means(cfg, x, known) for x in linear]
-    details = (x - repeat(cfg, mean) for x, mean in zip(linear, means, strict=True))
-    variances = torch.stack([block_means(cfg, detail**2, known) for detail in details])
+    means = [block_means(x, known, factor) for x in linear]
+    details = [x - repeat_blocks(mean, factor) for x, mean in zip(linear, means, strict=True)]
+    variances = torch.stack([block_means(detail**2, known, factor) for detail in details])
     roughness = variances / (0.1 + means[-1].abs() * beside(linear, norm.log))
     score = score + 2 * fair(roughness, lambda gap: gap.abs().mean(1))
     for view in (linear, norm.encode(fields)):
-        for name, values in common.summaries(view, known).items():
+        for name, values in summaries(view, known).items():
             score = score + SCORED[name] * fair(values, lambda gap: gap.abs().sum(1))
     return score
 
 
-# Training
+# The sampler
 
 
-class Examples(common.Loader):
-    """The training or validation set: fine fields."""
-
-    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
-        """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        arrays, context, quantiles, seeds = self.draw(step, positions)
-        levels = [adjacent_levels(self.cfg, step or 0, quantile) for quantile in quantiles]
-        x, sigmas = common.to_tensors([*arrays, levels], pin)
-        factor = FACTORS[(step or 0) % len(FACTORS)]
-        return Batch(x, sigmas, seeds, self.wraps, context, factor)
-
-    def read(self, index: int, rng: np.random.Generator, augment: bool) -> Array:
-        return self.sample(index, rng, augment)[0]
-
-    def parts(self, indices: Iterable[int], factor: int = 1) -> tuple[Settings, Iterator[Array]]:
-        """Parts of fields, in physical units and whole blocks; and settings that say which wrap."""
-        windows = [self.part(index, WINDOW[self.cfg.ndim], factor) for index in indices]
-        parts = (self.fields["data"].read(row, cells) for row, cells, _ in windows)
-        return dataclasses.replace(self.cfg, periodic=windows[0][2], factor=factor), parts
+def beside(x: Tensor, statistic: Tensor) -> Tensor:
+    """A statistic of the normalization, on the device of `x` and in its precision."""
+    dtype = x.dtype if statistic.is_floating_point() else None
+    return statistic.to(x.device, dtype, non_blocking=True)
 
 
-def load_data(cfg: Settings, saved: Any, parent: Any = None) -> tuple[Examples, Examples | None]:
-    train = common.open_fields(cfg, "train", like={})
-    valid = common.open_fields(cfg, "valid", like=train)
-    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    if valid:
-        small = f"valid_data's grid {valid['data'].grid} is smaller than one block; lower factor"
-        require(min(valid["data"].grid) >= cfg.factor, small)
-    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, parent=parent)
-    return Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
+def log_floor(norm: Normalization) -> Tensor:
+    """What a log variable is scaled about: 0 for rain, but -log_epsilon for an overdensity."""
+    signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
+    return (-(1 - 1e-6) * norm.epsilon).where(signed, 0)
+
+
+def physical_unit(norm: Normalization) -> Tensor:
+    """One normalized unit in physical ones. For a log variable that is at its typical mean."""
+    typical = (norm.log * (norm.mean + norm.std**2 / 2)).exp()
+    return (typical * norm.std).where(norm.std > 0, math.inf)  # a constant counts for nothing
+
+
+def decode_safely(norm: Normalization, x: Tensor) -> Tensor:
+    """For a loss: a log variable stops at 100 times its maximum, long before it overflows."""
+    ceiling = norm.encode(norm.maximum) + math.log(100) / norm.std.clamp(min=1e-30)
+    return norm.decode(x.minimum(beside(x, ceiling.where(norm.log, math.inf))))
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """0 where `b` is 0."""
+    return a / b.where(b != 0, math.inf)
+
+
+def block_sums(x: Tensor, factor: int) -> Tensor:
+    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
+    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
+
+
+def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
+    """Weighted by each cell's `area`, and 0 where a block has none."""
+    return divide(block_sums(x * area, factor), block_sums(area, factor))
+
+
+def repeat_blocks(y: Tensor, factor: int) -> Tensor:
+    for axis in range(2, y.ndim):
+        y = y.repeat_interleave(factor, axis)
+    return y
+
+
+def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
+    """What there is to compare in fields (M, B, C, *grid), each as (M, B, values).
+
+    The values are so weighted that their sum is a mean over the cells that are `known`.
+    """
+    x = x * known
+    cells = known.flatten(1).sum(1, keepdim=True).clamp(min=1)
+    found = {"cells": x.flatten(2) / cells}
+    for name, side in {"small areas": 5, "large areas": 15}.items():  # not those of a coarse input
+        found[name] = block_sums(x.flatten(0, 1), side).reshape(*x.shape[:2], -1) / cells
+    amplitudes = torch.fft.rfftn(x, dim=tuple(range(3, x.ndim)), norm="ortho").abs().flatten(2)
+    return found | {"spectrum": amplitudes / amplitudes.shape[-1]}
+
+
+def interpolate_blocks(y: Tensor, factor: int, wraps: Wraps) -> Tensor:
+    """Coarse fields to fine ones that are linear between the centres of the blocks."""
+    for axis, wrap in enumerate(wraps, start=2):
+        side = y.shape[axis]
+        place = (torch.arange(side * factor, device=y.device, dtype=y.dtype) + 0.5) / factor - 0.5
+        below = place.floor().long()
+        pair = [at % side if wrap else at.clamp(0, side - 1) for at in (below, below + 1)]
+        a, b = (y.index_select(axis, at) for at in pair)
+        y = a + (b - a) * (place - below).view(-1, *[1] * (y.ndim - axis - 1))
+    return y
+
+
+class Downscaler:
+    """Draws fine fields for the coarse fields `y`, (B, C, *grid / factor), in physical units.
+
+    `area` is each fine cell's weight in its block, and 0 where the cell is missing.
+    """
+
+    def __init__(
+        self, model: ConsistencyModel, y: Tensor, area: Tensor, factor: int, wraps: Wraps
+    ) -> None:
+        self.norm = norm = model.norms["data"]
+        self.factor = factor
+        self.wraps = wraps
+        self.log = beside(y, norm.log)
+        self.floor = beside(y, log_floor(norm))
+        self.area = area * repeat_blocks(~y.isnan(), factor)
+        self.present = block_sums(self.area, factor) > 0
+        self.y = self.clip(y).where(self.present, 0)
+        smooth = divide(self.interpolate(self.y), self.interpolate(self.present.to(y.dtype)))
+        smooth = norm.encode(self.conserve(smooth).where(self.area > 0, math.nan))
+        # In logs, a rough block's mean lies further below its coarse value than a smooth one's. The
+        # start is lowered by a linear function of the smooth field's gap and the wetness squared.
+        wetness = divide(self.y - self.floor, self.y + beside(y, norm.epsilon)) * self.present
+        self.predictors = torch.stack([self.log_gap(smooth), (wetness * self.log) ** 2], dim=-1)
+        at_factor = functools.partial(np.interp, np.log(factor), np.log(FACTORS))
+        weights = torch.tensor(np.apply_along_axis(at_factor, 0, model.roughness))
+        weights = beside(y, weights).view(-1, *[1] * len(wraps), 2)
+        self.smooth = (smooth + self.interpolate((self.predictors * weights).sum(-1))).float()
+        self.start = self.smooth.nan_to_num()
+
+    def interpolate(self, y: Tensor) -> Tensor:
+        return interpolate_blocks(y, self.factor, self.wraps)
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.maximum(self.floor).where(self.log, x)
+
+    def log_gap(self, encoded: Tensor) -> Tensor:
+        """The mean of each block's logs less the log of its mean: the rougher it is, the lower."""
+        mean = block_means(encoded.nan_to_num(), self.area, self.factor)
+        return (mean - self.norm.encode(self.y)).where(self.present, 0)
+
+    def conserve(self, x: Tensor) -> Tensor:
+        """Give `x` the block means `y`: by scaling a log variable, and by shifting any other."""
+        repeat = functools.partial(repeat_blocks, factor=self.factor)
+        x = x - self.floor
+        y = self.y - self.floor * self.present
+        # Smooth corrections come first, so that the exact one leaves no visible edges.
+        for upsample in (self.interpolate, self.interpolate, repeat):
+            means = block_means(x, self.area, self.factor)
+            even = y * (self.log & (means == 0))  # a block with no rain at all cannot be scaled up
+            x = x + repeat(even)
+            wanted = upsample(y)
+            actual = upsample(means + even)
+            x = (x * divide(wanted, actual)).where(self.log, x + wanted - actual)
+        return x + self.floor
+
+    def finish(self, x: Tensor, conserve: bool) -> Tensor:
+        """The network's output in physical units, and NaN where it is missing."""
+        x = self.clip(self.norm.decode(x))
+        return (self.conserve(x) if conserve else x).where(self.area > 0, math.nan)
+
+
+@torch.no_grad()
+def one_pass(
+    cfg: Settings,
+    model: ConsistencyModel,
+    start: Tensor,
+    sigma: float,
+    seeds: list[int],
+    wraps: Wraps,
+    context: Context,
+) -> Tensor:
+    noisy = start + sigma * noise_like(start, generators(seeds, start.device))
+    with autocast(cfg, start.device):
+        return model(noisy, start.new_full((len(start),), sigma), wraps, context, cfg.tile)
+
+
+def power_spectrum(fields: Iterable[Tensor], wraps: Wraps) -> Array:
+    """(2, shells): k in cycles per cell, and the mean power there. White noise has power σ²."""
+    power = weight = torch.zeros((), dtype=torch.float64)
+    for x in fields:
+        grid = x.shape[1:]
+        axes = tuple(range(1, x.ndim))
+        window = (~x.isnan()).double()
+        for axis, (side, wrap) in enumerate(zip(grid, wraps, strict=True)):
+            if not wrap:  # or the edges would leak power to small scales
+                taper = to_device(np.hanning(side + 2)[1:-1], x.device)
+                window = window * taper.view(-1, *[1] * (len(grid) - 1 - axis))
+        anomaly = (x - x.double().nanmean(axes, keepdim=True)).nan_to_num()
+        power = power + torch.fft.fftn(anomaly * window, dim=axes).abs().square().sum(0)
+        weight = weight + window.square().sum()
+    k = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0).ravel()
+    shell = np.ceil(k * min(grid) - 0.5).astype(int)
+    mode_power = (power / weight.clamp(min=1)).flatten().numpy(force=True)
+    sums = np.stack([np.bincount(shell, k), np.bincount(shell, mode_power)])
+    return (sums / np.bincount(shell))[:, 1 : 1 + max(min(grid) // 2, 1)]
+
+
+def level_for(cfg: Settings, spectrum: Array, k: float) -> float:
+    """The σ whose white noise drowns the training fields from k on."""
+    sigma = np.sqrt(DROWNING * np.interp(k, *spectrum))
+    return float(np.clip(sigma, cfg.sigma_min, cfg.sigma_max))
+
+
+def resolved_wavenumber(spectrum: Array, given: Array, factor: int) -> float:
+    """The k beyond which the input has under half the training power, or else its Nyquist limit.
+
+    The ratio is relative to that at the largest scales, so a calm or stormy input is no different.
+    """
+    k, power = given
+    nyquist = 0.5 / factor
+    trained = np.interp(k, *spectrum)
+    ratio = power / np.where(trained == 0, np.inf, trained)
+    large = np.median(ratio[k <= max(nyquist / 3, k[0])])
+    last = np.flatnonzero(ratio >= large / 2)[-1]
+    return float(min(k[last : last + 2].mean(), nyquist))
+
+
+def choose_level(cfg: Settings, spectrum: Array, smooth: Iterable[Tensor]) -> float:
+    """The noise level: as given, or for `keep_scale`, or from the interpolated input's spectrum."""
+    if cfg.noise_level != "auto":
+        sigma = cfg.noise_level
+        if not cfg.sigma_min <= sigma <= cfg.sigma_max:
+            raise InputError(f"noise_level must be in the model's range, up to {cfg.sigma_max}")
+        ks, power = spectrum[:, ::-1]
+        k = float(np.interp(sigma**2 / DROWNING, np.maximum.accumulate(power), ks))
+    else:
+        if cfg.keep_scale:
+            k = np.clip(1 / cfg.keep_scale, spectrum[0, 0], spectrum[0, -1])
+        else:
+            k = resolved_wavenumber(spectrum, power_spectrum(smooth, cfg.wraps), cfg.factor)
+        sigma = level_for(cfg, spectrum, k)
+    say(f"noise level {sigma:.3g} keeps wavelengths above {1 / k:.1f} fine cells")
+    return sigma
+
+
+def fit_roughness(model: ConsistencyModel, train_set: "Examples", factor: int) -> Array:
+    """(C, 2): the weights of a Downscaler's predictors that give its start the true mean log."""
+    norm = train_set.norms["data"]
+    if not norm.has_log or min(train_set.grid) < factor:
+        return np.zeros((norm.channels, 2))
+    cells = math.prod(min(side, WINDOW[model.cfg.ndim]) for side in train_set.grid)
+    sums = torch.zeros(norm.channels, 3, dtype=torch.float64)
+    for index in common.spread_out(len(train_set), max(2**20 // cells, 8)):
+        fine, wraps, _ = train_set.windows([index], factor)
+        known = (~fine.isnan()).double()
+        coarse = block_means(fine.nan_to_num(), known, factor)
+        given = Downscaler(model, coarse, known, factor, wraps)
+        rest = given.log_gap(norm.encode(fine)) - given.predictors[..., 0]
+        sums += torch.cat([given.predictors, rest[..., None]], -1)[0].flatten(1, -2).sum(1).cpu()
+    gap, wetness, rest = sums.T * norm.log.flatten()
+    gain = divide(rest, gap).clamp(0, 4)  # beyond that, the smooth field's gap is a poor guide
+    return torch.stack([gain, divide(rest - gain * gap, wetness)], dim=-1).numpy()
+
+
+# The launch and the optimizer
+
+
+class Job(NamedTuple):
+    """This process's place in the launch."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+    def share(self, count: int, most: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `most`."""
+        mine = range(self.rank, count, self.world_size)
+        return [mine[start : start + most] for start in range(0, len(mine), most)]
+
+
+def claim_device(cfg: Settings) -> torch.device:
+    """This rank's GPU, or the CPU."""
+    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    needed = ranks * (1 + cfg.workers) if gpus else ranks
+    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
+        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
+    if not gpus and cfg.device != "cuda":
+        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
+            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
+        return torch.device("cpu")
+    require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
+        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
+        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    return device
 
 
 def join_job(cfg: Settings, training: bool) -> Job:
     """Join torchrun's process group, or make one of one, unless this process is in one already."""
-    device = common.claim_device(cfg)
+    torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
+    device = claim_device(cfg)
+    torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
     if not dist.is_initialized():
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-        store, rank, ranks = common.rendezvous(timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
+        if dist.is_torchelastic_launched():
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
+            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device)
+
+
+def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its sums after a launch's first step. In a fixed order, a resume is exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
+
+
+def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataParallel:
+    ddp = DistributedDataParallel(network, gradient_as_bucket_view=True)
+    if job.device.type == "cpu" and job.world_size > 2:
+        ddp.register_comm_hook(None, average_in_rank_order)
+    return maybe_compile(cfg, job, ddp)
+
+
+def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
+    if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    # By default the backward pass would be compiled under autocast, fp32 regions and all.
+    torch._functorch.config.backward_pass_autocast = "off"
+    return cast(Network, torch.compile(network, dynamic=False))
+
+
+def compute_dtype(cfg: Settings, device: torch.device) -> torch.dtype:
+    if cfg.precision != "auto":
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[cfg.precision]
+    if device.type == "cuda":
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # without AMX, Intel's bf16 is slower than its fp32; only AMD has SSE4a
+        cpu = torch.cpu.get_capabilities()
+        native = torch.cpu._is_avx512_bf16_supported()
+        fast_bf16 = native and bool(cpu.get("amx_bf16") or cpu.get("sse4a"))
+    return torch.bfloat16 if fast_bf16 else torch.float32
+
+
+def autocast(cfg: Settings, device: torch.device) -> torch.autocast:
+    dtype = compute_dtype(cfg, device)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+    """Orthogonalized momentum for the `hidden` weights, and AdamW for the others.
 
     The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
     """
 
+    hidden: Sequence[nn.Parameter] = ()
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
-        for name, weight in zip(group["param_names"], group["params"], strict=True):
-            outer = weight.ndim < 2 or re.search("stem|head|embed|modulation|static", name)
-            if weight.grad is not None and not outer:
-                alike[weight.shape].append(weight)
-        for weights in alike.values():
-            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
-            updates = orthogonalize(torch.stack(directions).flatten(2))
+        momentum = group["betas"][0]
+        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for weight in self.hidden:
+            if weight.grad is not None:
+                if not self.state[weight]:
+                    self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
+                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
+                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
+                weight.grad = None  # so that AdamW passes it by
+        for pairs in by_shape.values():
+            weights, nesterov_directions = zip(*pairs, strict=True)
+            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
             size = 0.2 * math.sqrt(max(updates.shape[1:]))
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
-                weight.grad = None  # so that AdamW passes it by
         super().step()
-
-    def look_ahead(self, weight: Any, decay: float) -> Tensor:
-        """Nesterov's momentum."""
-        if not self.state[weight]:
-            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
-        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    """Bring the singular values of each near 1, by five Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
@@ -542,334 +949,803 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
+def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
+    outer = set(nn.ModuleList(outer_layers).parameters())
+    return [weight for weight in network.parameters() if weight.ndim > 1 and weight not in outer]
+
+
+def make_optimizer(cfg: Settings, model: ConsistencyModel) -> torch.optim.Optimizer:
+    weights = model.parameters()
+    optimizer = Muon(weights, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    if cfg.optimizer == "Muon":
+        optimizer.hidden = hidden_weights(model.unet, model.unet.outer_layers)
+    return optimizer
+
+
 def learning_rate(cfg: Settings, step: int) -> float:
     """Linear warm-up times linear decay, for the steps from 0."""
     return cfg.lr * min(1, (step + 1) / (cfg.warmup + 1)) * (1 - step / cfg.steps)
 
 
-def validate(
-    cfg: Settings,
-    job: Job,
-    model: nn.Module,
-    examples: Examples,
-    sigma: float,
-    roughness: Array | None = None,
-) -> float:
+# The loop
+
+
+@dataclasses.dataclass
+class Progress:
+    """The loop's own state. It is saved, so that a resumed run logs what an unbroken one does."""
+
+    step: int = 0
+    samples_seen: int = 0
+    best: float = math.inf  # the lowest valid_loss
+    bad_steps: int = 0  # skipped in a row
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
+
+
+class StopRequest(contextlib.ExitStack):
+    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
+
+    def __init__(self, max_minutes: float | None) -> None:
+        super().__init__()
+        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self.signal = ""
+        self.marker: Path | None = None  # if set, a signal is noted there at once
+
+    def __bool__(self) -> bool:
+        return bool(self.signal) or time.monotonic() > self.deadline
+
+    def listen(self) -> None:
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                previous = signal.signal(number, self.note)
+                self.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+    def note(self, number: int, _: object) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        if self.marker:
+            self.mark(self.marker)
+
+    def mark(self, path: Path) -> None:
+        """Tell a job script that the work is saved but unfinished, and why."""
+        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
+
+
+class Trackers:
+    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
+
+    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
+        self.board = self.wandb = None
+        if "tensorboard" in cfg.trackers and job.rank == 0:
+            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
+            self.board = folder.enter_context(board)
+        if "wandb" in cfg.trackers and job.rank == 0:
+            if not (identity := folder.path / "wandb_id").exists():
+                common.write_atomically(identity, os.urandom(16).hex().encode())
+            name = folder.path.resolve().name
+            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
+            wandb = importlib.import_module("wandb")
+            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
+            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
+            self.wandb = folder.enter_context(run)
+
+    def log(self, step: int, line: dict[str, float]) -> None:
+        if self.board and line:
+            for name, value in line.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()  # or a kill would lose points from before the checkpoint
+        if self.wandb and line:
+            self.wandb.log({"step": step} | line)
+
+
+def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
+    """Each metric's sum over the ranks, and whether any would stop. A step's one wait is here."""
+    shared = torch.stack([*metrics.values(), torch.full_like(metrics["loss"], stop)])
+    if job.world_size > 1:
+        dist.all_reduce(shared)
+    *sums, stops = shared.tolist()
+    return dict(zip(metrics, sums, strict=True)), stops > 0
+
+
+class DivergenceCheck:
+    """A finite gradient can still wreck the weights, so they are tried before they are saved."""
+
+    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
+        self.trial = trial
+        self.folder = folder
+        self.first_loss = sum(trial().values())
+        self.first_step = folder.saved_step
+        self.failures = 0  # in a row
+
+    def passes(self, step: int, last_chance: bool) -> bool:
+        loss = sum(self.trial().values())
+        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
+        self.failures = self.failures + 1 if diverged else 0
+        if diverged:
+            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+            if last_chance or self.failures == MAX_BAD_STEPS:
+                self.give_up(f"{cause} at step {step}")
+            say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return not diverged
+
+    def give_up(self, cause: str) -> NoReturn:
+        kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
+        if not self.folder.saved_step:
+            kept = "no checkpoint was saved"
+        elif self.folder.saved_step == self.first_step and not self.first_loss < DIVERGED:
+            kept = f"{self.folder.latest} may itself have diverged: copy a snapshot over it"
+        raise InputError(f"{cause}; {kept}. Lower lr, or try precision=fp32")
+
+
+@torch.no_grad()
+def mean_losses(
+    cfg: Settings, job: Job, losses: Callable[[Batch], Losses], data: "Examples", step: int | None
+) -> dict[str, float]:
+    """Each term's mean over a step's global batch, or over all the `data` if `step` is None."""
+    count = len(data) if step is None else cfg.batch_size
+    sums: dict[str, float] = collections.defaultdict(float)
+    for piece in job.share(count, cfg.micro_batch or math.ceil(cfg.batch_size / job.world_size)):
+        batch = data.batch(step, piece)
+        with autocast(cfg, job.device):
+            for name, values in losses(batch).items():
+                sums[name] += values.double().sum().item()
+    ranks = [sums] * job.world_size
+    dist.all_gather_object(ranks, sums)
+    return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
+
+
+def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
+    """The means since the log's last line, from when the time is counted too."""
+    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
+    seconds = time.monotonic() - since
+    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
+    line["data_wait_share"] = sum(waits) / seconds
+    progress.losses.clear()
+    waits.clear()
+    return line
+
+
+def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
+    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
+    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    fix = "restore it or use a new run_dir"
+    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
+    if cfg.batch_size < job.world_size:
+        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
+    for name in cfg.trackers:
+        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
+    parent = {}
+    if cfg.init_from and not saved:
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        before = common.restore(Settings, parent["config"]).values()
+        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
+        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+    return cfg, saved, parent
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
+        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+
+
+def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    """For `init_from`. New layers stay as they are, and new inputs get weights of 0."""
+    state = network.state_dict()
+    for name, old in weights.items():
+        own = state.get(name, old)
+        if own.ndim == 2 and len(own) == len(old) and own.shape[1] > old.shape[1]:
+            state[name] = F.pad(old, (0, own.shape[1] - old.shape[1]))
+        elif own.shape == old.shape or name not in ("static", "trends"):  # of another data set
+            state[name] = old
+    load_weights(network, state)
+
+
+def build_model(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> ConsistencyModel:
+    with torch.device("meta"):  # count the weights before any is allocated
+        size = sum(weight.nbytes for weight in ConsistencyModel(cfg, train_set.norms).parameters())
+    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
+    common.require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
+    torch.manual_seed(cfg.seed)
+    model = ConsistencyModel(cfg, train_set.norms).to(job.device)
+    if cfg.tile:
+        model.unet.check_tiles(cfg.wraps)
+    if saved:
+        model.load_saved(saved, "model")
+        return model
+    if parent:
+        inherit_weights(model, parent["ema"])
+    else:
+        model.fit_components(train_set)
+    windows = (train_set.windows([at], 1)[0][0] for at in common.spread_out(len(train_set), 256))
+    _, wraps, _ = train_set.windows([0], 1)
+    model.spectrum = power_spectrum(map(train_set.norms["data"].encode, windows), wraps)
+    model.roughness = np.stack([fit_roughness(model, train_set, factor) for factor in FACTORS])
+    return model
+
+
+def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examples") -> float:
     """The fair CRPS, in normalized units, of two members drawn from each field's block means.
 
     The consistency loss would be no guide: a constant f makes it vanish, and the grid rescales it.
     """
     total = torch.zeros((), dtype=torch.float64, device=job.device)
-    norm = examples.norms["data"]
-    for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
-        within, parts = examples.parts(piece, cfg.factor)
-        truth = np.stack(list(parts))
-        known = ~np.isnan(truth)
-        coarse = block_means(cfg, np.nan_to_num(truth), known)
-        downscaler = Downscaler(within, norm, coarse, known, roughness)
-        seeds = [[noise_seed(cfg, VALID, 2 * row + member) for row in piece] for member in (0, 1)]
-        context = examples.context_of_parts(piece, WINDOW[cfg.ndim], cfg.factor)
-        given = functools.partial(model, **context.as_keyword(job.device))
-        a, b = (norm.encode(downscaler.sample(job, given, sigma, each)) for each in seeds)
-        truth = norm.encode(truth)
-        crps = (abs(a - truth) + abs(b - truth) - abs(a - b)).reshape(len(piece), -1) / 2
-        total += divide(np.nansum(crps, axis=1), (~np.isnan(crps)).sum(axis=1)).sum()
+    encode = model.norms["data"].encode
+    sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)
+    most = cfg.micro_batch or math.ceil(cfg.batch_size / job.world_size)
+    for piece in job.share(len(valid_set), most):
+        truth, wraps, context = valid_set.windows(piece, cfg.factor)
+        known = (~truth.isnan()).double()
+        coarse = block_means(truth.nan_to_num(), known, cfg.factor)
+        downscaler = Downscaler(model, coarse, known, cfg.factor, wraps)
+        errors = []
+        for member in range(2):
+            rngs = [common.sample_rng(cfg.seed, None, 2 * index + member) for index in piece]
+            seeds = [int(rng.integers(2**63)) for rng in rngs]
+            x = one_pass(cfg, model, downscaler.start, sigma, seeds, wraps, context)
+            errors.append(encode(downscaler.finish(x, cfg.conserve)) - encode(truth))
+        a, b = errors
+        total += ((a.abs() + b.abs() - (a - b).abs()) / 2).flatten(1).nanmean(1).nansum()
     dist.all_reduce(total)
-    return total.item() / len(examples)
+    return total.item() / len(valid_set)
 
 
-def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
-    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
-    run = common.Run(cfg, job, given)
-    cfg = run.cfg
-    examples, held_out = load_data(cfg, run.saved, run.parent)
-    common.require_room_for(ConsistencyModel, cfg, examples.norms)
-    torch.manual_seed(cfg.seed)
-    model = ConsistencyModel(cfg, examples.norms).to(job.device)
-    if cfg.tile:
-        model.unet.check_tiles(cfg)
-    if run.saved:
-        model.load_statistics(run.saved)
-    else:
-        model.fit_components(examples)
-        common.inherit_weights(model, run.parent.get("ema", {}))
-        within, parts = examples.parts(spread_out(len(examples)))
-        model.spectrum = power_spectrum(map(examples.norms["data"].encode, parts), within.wraps)
-        model.roughness = np.stack([fit_roughness(examples, factor) for factor in FACTORS])
-    sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)  # of validation
-    roughness = model.roughness
-    teacher = copy.deepcopy(model).requires_grad_(False)
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if job.device.type == "cpu" and job.ranks > 2:
-        ddp.register_comm_hook(None, average_in_rank_order)
-    compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward = common.compile_network(ddp) if compiled else ddp
-    teach = common.compile_network(teacher) if compiled else teacher
-    optimizer = (Muon if cfg.optimizer == "Muon" else torch.optim.AdamW)(
-        model.named_parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
-    )
-    scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
-    ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    state |= {"teacher": teacher, "spectrum": torch.from_numpy(model.spectrum)}
-    state["roughness"] = torch.from_numpy(roughness)
-    trial = functools.partial(training_losses, model, model, teacher, device=job.device)
+def train(cfg: Settings, job: Job) -> None:
+    """Start the run in `run_dir`, or resume it."""
+    stop = StopRequest(cfg.max_minutes)
+    with common.RunFolder(cfg.run_dir) as folder, stop:
+        cfg, saved, parent = open_run(cfg, job, folder.latest)
+        train_set, valid_set = load_data(cfg, job.device, saved, parent)
+        model = build_model(cfg, job, train_set, saved, parent)
+        teacher = copy.deepcopy(model).requires_grad_(False)
+        if saved:
+            load_weights(teacher, saved["teacher"])
+        compiled_teacher = maybe_compile(cfg, job, teacher)
+        ddp = distribute(cfg, job, model)
+        optimizer = make_optimizer(cfg, model)
+        dtype = compute_dtype(cfg, job.device)
+        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
+        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        names = [name for name, _ in model.named_parameters()]
+        progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
+            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
+            ema.num_updates = saved["ema_updates"]
+        del saved, parent
 
-    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
-        for batches in run.batches():
-            optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.place)
-            loss = torch.zeros((), device=job.device)
+        def training_state() -> Checkpoint:
+            return dataclasses.asdict(progress) | {
+                "model": model.state_dict(),
+                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
+                "ema_updates": ema.num_updates,
+                "optimizer": optimizer.state_dict()["state"],
+                "scaler": scaler.state_dict(),
+                "teacher": teacher.state_dict(),
+                "spectrum": torch.from_numpy(model.spectrum),
+                "roughness": torch.from_numpy(model.roughness),
+            }
+
+        def read_batches(step: int) -> list[Batch]:
+            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+            return [train_set.batch(step, piece) for piece in pieces]
+
+        steps = range(progress.step, cfg.steps)  # on the schedule
+        if cfg.samples:  # batch_size may have changed along the way
+            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
+            steps = range(cfg.steps - left, cfg.steps)
+        if not steps:
+            return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
+        weights = sum(weight.numel() for weight in model.parameters())
+        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
+        verb = "resuming" if progress.step else "starting"
+        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
+        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        trackers = Trackers(cfg, job, folder)
+        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
+            progress.best = validate(cfg, job, load(best, job.device), valid_set)
+        trial_losses = functools.partial(compute_losses, model, model, teacher)
+        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
+        divergence = DivergenceCheck(trial, folder)
+        reader = common.prefetch(read_batches, steps, cfg.workers)
+        bar = common.progress_bar("training", steps, progress.step)
+        waits = []
+        since = time.monotonic()
+        stop.listen()
+
+        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
+            waits.append(waited)
+            optimizer.param_groups[0]["lr"] = learning_rate(cfg, schedule_step)
+            totals: Losses = {}
             for batch in batches:
-                sharing = batch is batches[-1] and job.ranks > 1
-                with contextlib.nullcontext() if sharing else ddp.no_sync():
-                    with job.autocast():
-                        terms = training_losses(model, forward, teach, batch, job.device)
-                    part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
-                    scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
-                loss = loss + part.detach()
+                sync_gradients = batch is batches[-1] and job.world_size > 1
+                with contextlib.nullcontext() if sync_gradients else ddp.no_sync():
+                    with autocast(cfg, job.device):
+                        losses = compute_losses(model, ddp, compiled_teacher, batch)
+                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+                for name, mean in zip(losses, means.detach(), strict=True):
+                    totals[name] = totals.get(name, 0) + mean
             scaler.unscale_(optimizer)
-            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            totals["grad_norm"] = grad_norm / job.world_size
 
-            losses = dict(zip(terms, loss, strict=True))
-            finite = run.agree(losses, {"grad_norm": grad_norm})  # the one wait in a step
-            if finite:
+            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
+            step = progress.step = progress.step + 1
+            progress.samples_seen += cfg.batch_size
+            if math.isfinite(sum(metrics.values())):
                 scaler.step(optimizer)
                 ema.update()
-                follow = get_ema_multi_avg_fn(teacher_decay(cfg, run.place - 1))
+                follow = get_ema_multi_avg_fn(teacher_decay(cfg, schedule_step))
                 follow(list(teacher.parameters()), list(model.parameters()), None)
+                progress.bad_steps = 0
+                for name, value in metrics.items():
+                    progress.losses.setdefault(name, []).append(value)
+            else:
+                progress.bad_steps += 1
+                say(f"step {step}: skipped, as the gradient is not finite")
+                if progress.bad_steps >= MAX_BAD_STEPS:
+                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
             scaler.update()
             optimizer.zero_grad()
 
-            scores = {}
-            if held_out and run.due(cfg.valid_every):
+            last = schedule_step == steps[-1]
+            line = {}
+            if step % cfg.log_every == 0 or last:
+                line = summarize(cfg, progress, waits, since)
+                line["lr"] = optimizer.param_groups[0]["lr"]
+                since = time.monotonic()
+            if valid_set and (step % cfg.valid_every == 0 or last):
                 with ema.average_parameters():
-                    scores["valid_loss"] = validate(cfg, job, model, held_out, sigma, roughness)
-            run.finish_step(scores)  # logs and saves when due
+                    line["valid_loss"] = validate(cfg, job, model, valid_set)
+            folder.log(step, line)
+            trackers.log(step, line)
+
+            valid_loss = line.get("valid_loss", math.inf)
+            files = ["best.pt"] if valid_loss < progress.best else []
+            if cfg.snapshot_every and step % cfg.snapshot_every == 0:
+                files.append(f"snapshot_{step:07d}.pt")
+            due = step % cfg.checkpoint_every == 0 or divergence.failures
+            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+                files.append("checkpoint.pt")
+            if files and divergence.passes(step, last_chance=last or stopping):
+                progress.best = min(progress.best, valid_loss)
+                for name in files:
+                    folder.save(name, training_state())
+            if stopping:
+                break
+        if last:
+            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
+            say(f"finished at step {step}: {folder.latest}")
+        else:
+            common.on_first_rank(stop.mark, folder.path / "stopped")
+            say(f"stopped at step {step}; the same command resumes")
 
 
-# Sampling
+# The data
 
 
-def block_means(cfg: Settings, x: Any, area: Any) -> Any:
-    """Fine fields (B, C, *grid) to coarse ones, weighted by `area`."""
-    return Blocks(cfg.factor).means(x, area)
+def open_static(source: Source, grid: tuple[int, ...], wraps: Wraps) -> Fields:
+    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
+    if str(source) == "coordinates":
+        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
+        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
+        axes = zip(lines, circles, wraps, strict=True)
+        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
+    maps = Fields("static", source, len(grid))
+    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
+        maps = Fields("static", source, len(grid), len(maps) * len(maps.parts))
+    require((len(maps), maps.grid) == (1, grid), f"static is {maps.shape}; give (C, *{grid})")
+    return maps
 
 
-def repeat(cfg: Settings, y: Any) -> Any:
-    return Blocks(cfg.factor).repeat(y)
+def read_context(table: Fields | None, norms: Norms, device: torch.device) -> Context:
+    """The parameters of all the samples, and the static maps."""
+    parameters = static = None
+    if table:
+        rows = torch.stack([table.read(row) for row in range(len(table))])
+        parameters = norms["parameters"].encode(rows)[..., 0].to(device)
+    if "static" in norms:
+        static = norms["static"].encode(cast(Tensor, norms["static"].maps)).nan_to_num().to(device)
+    return Context(parameters, static)
 
 
-def interpolate(cfg: Settings, y: Any) -> Any:
-    return Blocks(cfg.factor, cfg.wraps).interpolate(y)
+def places_of(crop: Crop, grid: Sequence[int], device: torch.device) -> Tensor:
+    """(*sides): the flat index in the `grid` of each cell of a crop, under its symmetry."""
+    places = torch.zeros((), dtype=torch.int64, device=device)
+    for along, side in zip(crop.cells, grid, strict=True):
+        places = places[..., None] * side + to_device(along, device)
+    return crop.apply_symmetry(places)
 
 
-def level_for(cfg: Settings, spectrum: Array, k: float) -> float:
-    """The σ whose white noise drowns the training fields from k on."""
-    sigma = np.sqrt(DROWNING * np.interp(k, *spectrum))
-    return float(np.clip(sigma, cfg.sigma_min, cfg.sigma_max))
+def inherit_norms(norms: Norms, parent: Norms) -> None:
+    """For `init_from`: take the parent's means and deviations. Parameters and maps may be added."""
+    for role in sorted({*parent, *norms}):
+        before = count_channels(parent, role)
+        now = count_channels(norms, role)
+        if now < before or (now > before and role not in ("parameters", "static")):
+            raise InputError(f"{role} has {now} channels, and had {before} in init_from; match it")
+        if before:
+            old = parent[role]
+            norm = norms[role]
+            common.require_alike(old.about, norm.about, "channels")
+            mean = norm.mean[:before]
+            shift = (mean - old.mean) * ~mean.isclose(old.mean)
+            # A channel that was constant for the parent needs a deviation.
+            norm.std[:before] = old.std.where(old.std > 0, norm.std[:before].hypot(shift))
+            norm.mean[:before] = old.mean
+    if not norms["data"].std.equal(parent["data"].std):
+        raise InputError("a target was constant for the model of init_from; drop init_from")
 
 
-def parting_point(cfg: Settings, spectrum: Array, given: Array) -> float:
-    """The k beyond which the input has under half the training power, or else its Nyquist limit.
+class Examples:
+    """The training or validation set: fine fields."""
 
-    The ratio is relative to that at the largest scales, so a calm or stormy input is no different.
-    """
-    k, power = given
-    nyquist = 0.5 / cfg.factor
-    ratio = divide(power, np.interp(k, *spectrum))
-    large = np.median(ratio[k <= max(nyquist / 3, k[0])])
-    last = np.flatnonzero(ratio >= large / 2)[-1]
-    return float(min(k[last : last + 2].mean(), nyquist))
-
-
-class Downscaler:
-    """Draws fine fields for the coarse fields `y`, (B, C, *grid / factor), in physical units.
-
-    They are arrays, or in training tensors.
-    """
-
-    def __init__(
-        self, cfg: Settings, norm: Normalization, y: Any, area: Any, roughness: Any = None
-    ) -> None:
-        """`area` is each fine cell's weight in its block, and 0 where the cell is missing."""
-        xp = self.xp = common.library_of(y)
+    def __init__(self, cfg: Settings, fields: Split, norms: Norms, device: torch.device) -> None:
         self.cfg = cfg
-        self.norm = norm
-        self.area = area * repeat(cfg, ~xp.isnan(y))
-        self.known = self.area > 0
-        self.log = beside(y, norm.log)
-        self.floor = beside(y, norm.floor)
-        present = block_means(cfg, self.known, self.area)
-        self.y = xp.where(present > 0, self.clip(y), 0)
-        smooth = self.conserve(divide(interpolate(cfg, self.y), interpolate(cfg, present)))
-        smooth = norm.encode(xp.where(self.known, smooth, math.nan))
-        # Fine fields have a wider log gap than this one, and without the rest of it the model would
-        # spread the rain too thin. It is taken to grow with this gap, and with the wetness squared.
-        wetness = divide(self.y - self.floor, self.y + beside(y, norm.epsilon)) * present * self.log
-        self.gap = self.log_gap(smooth)
-        self.clues = xp.stack([self.gap, wetness**2], -1)
-        roughness = RADAR_ROUGHNESS if roughness is None else roughness
-        at_factor = functools.partial(np.interp, np.log(cfg.factor), np.log(FACTORS))
-        weights = np.apply_along_axis(at_factor, 0, roughness).reshape(-1, *[1] * cfg.ndim, 2)
-        start = smooth + interpolate(cfg, (self.clues * beside(y, weights)).sum(-1))
-        self.start = xp.asarray(start, dtype=xp.float32, device=y.device)
+        self.fields = fields
+        self.norms = norms
+        self.device = device
+        self.context = read_context(fields.get("parameters"), norms, device)
+        self.rows = np.flatnonzero(~common.blank_rows(fields, norms)).tolist()
+        self.grid = fields["data"].grid
+        size = [min(side, cfg.crop or side) for side in self.grid]
+        self.shuffler = Shuffler(len(self), [cfg.seed, common.ORDER], self.grid, size, cfg.wraps)
+        self.holed = bool(cfg.crop and norms["data"].missing.any())
 
-    def clip(self, x: Any) -> Any:
-        return self.xp.where(self.log, self.xp.maximum(x, self.floor), x)
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def log_gap(self, encoded: Any) -> Any:
-        """The mean of each block's logs less the log of its mean: the rougher it is, the lower."""
-        xp = self.xp
-        present = block_means(self.cfg, self.known, self.area) > 0
-        mean = block_means(self.cfg, xp.nan_to_num(encoded), self.area)
-        return xp.where(present, mean - self.norm.encode(xp.where(present, self.y, math.nan)), 0)
+    def read_crop(self, row: int, draw_crop: Callable[[], Crop]) -> tuple[Tensor, Crop]:
+        """In physical units. A crop with no data is drawn again."""
+        for _ in range(CROP_TRIES):
+            crop = draw_crop()
+            x = self.fields["data"].read(row, crop.cells, self.device)
+            if not (self.holed and x.isnan().all()):
+                break
+        return x, crop
 
-    def rows(self, picks: Sequence[int]) -> "Downscaler":
-        """The same for some of its fields, which may repeat."""
-        chosen = copy.copy(self)
-        for name in ("y", "area", "known", "start"):
-            setattr(chosen, name, getattr(self, name)[list(picks)])
-        return chosen
+    def context_of(self, rows: list[int], crops: list[Crop]) -> Context:
+        context = select_samples(self.context, rows)
+        if self.cfg.static_channels or context.static is not None:
+            places = [places_of(crop, self.grid, self.device) for crop in crops]
+            context = context._replace(places=torch.stack(places))
+        return context
 
-    def conserve(self, x: Any) -> Any:
-        return Blocks(self.cfg.factor, self.cfg.wraps).conserve(x, self.y, self.area, self.norm)
+    def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
+        """Some positions of a step's global batch, or of the whole set if `step` is None."""
+        cfg = self.cfg
+        rows, samples, crops, levels, seeds = [], [], [], [], []
+        for position in positions:
+            rng = common.sample_rng(cfg.seed, step, position)
+            index = position
+            if step is not None:
+                index = self.shuffler.pick(step * cfg.batch_size + position)
+            rows.append(self.rows[index])
+            draw_crop = functools.partial(self.shuffler.crop, rng, cfg.augment and step is not None)
+            x, crop = self.read_crop(rows[-1], draw_crop)
+            samples.append(crop.apply_symmetry(x, cfg.vectors))  # it commutes with encoding
+            crops.append(crop)
+            quantile = (position % cfg.batch_size + rng.random()) / cfg.batch_size  # stratified
+            levels.append(adjacent_levels(cfg, step or 0, quantile))
+            seeds.append(int(rng.integers(2**63)))
+        x = self.norms["data"].encode(torch.stack(samples))
+        sigmas = to_device(np.array(levels, np.float32), self.device)
+        factor = FACTORS[(step or 0) % len(FACTORS)]
+        return Batch(x, sigmas, seeds, self.shuffler.wraps, self.context_of(rows, crops), factor)
 
-    def noisy(self, sigma: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
-        start = torch.as_tensor(self.start, device=sigma.device).nan_to_num()
-        noise = noise_like(start, streams)
-        return start + sigma.view(-1, *[1] * (start.ndim - 1)) * noise
+    def windows(self, indices: Sequence[int], factor: int) -> tuple[Tensor, Wraps, Context]:
+        """A fixed window of each sample, in whole blocks and physical units; and which axes wrap.
 
-    def finish(self, x: Any) -> Any:
-        x = self.clip(x)
-        return self.conserve(x) if self.cfg.conserve else x
+        It is the whole field unless `crop` is set, so that `crop` bounds all of a run's memory.
+        """
+        cfg = self.cfg
+        most = max(cfg.crop, WINDOW[cfg.ndim], factor) if cfg.crop else max(self.grid)
+        sides = [min(side, most) // factor * factor for side in self.grid]
+        spare = np.where(np.greater(self.grid, most), np.subtract(self.grid, sides), 0)
 
-    @torch.no_grad()
-    def sample(self, job: Job, model: Any, sigma: float, seeds: Sequence[int]) -> Array:
-        sigmas = torch.full((len(seeds),), sigma, device=job.device)
-        x = self.noisy(sigmas, generators(seeds, job.device))
-        with job.autocast():
-            x = model(x, sigmas, self.cfg.wraps, self.cfg.tile)
-        return np.where(self.known, self.finish(self.norm.decode(x.numpy(force=True))), np.nan)
+        def draw_crop(rng: np.random.Generator) -> Crop:
+            axes = zip(spare, sides, strict=True)
+            cells = [rng.integers(room + 1) + np.arange(side) for room, side in axes]
+            return Crop(cells, np.ones(cfg.ndim), np.arange(cfg.ndim))
 
-
-def fit_roughness(examples: Examples, factor: int) -> Array:
-    """(C, 2): the weights of a Downscaler's clues that give its start the fine fields' mean log."""
-    norm = examples.norms["data"]
-    if not norm.log.any() or min(examples.grid) < factor:
-        return np.zeros((len(norm.mean), 2))
-    cells = math.prod(min(side, WINDOW[examples.cfg.ndim]) for side in examples.grid)
-    cfg, parts = examples.parts(spread_out(len(examples), max(2**20 // cells, 8)), factor)
-    sums = np.zeros((len(norm.mean), 3))
-    for fine in (each[None] for each in parts):
-        known = ~np.isnan(fine)
-        given = Downscaler(cfg, norm, block_means(cfg, np.nan_to_num(fine), known), known)
-        rest = given.log_gap(norm.encode(fine)) - given.gap
-        terms = np.concatenate([given.clues, rest[..., None]], axis=-1)
-        sums += terms.reshape(len(sums), -1, 3).sum(1)
-    gap, wetness, rest = sums.T * norm.log.ravel()
-    times = divide(rest, gap).clip(0, 4)  # beyond that, the smooth field's gap is a poor guide
-    return np.stack([times, divide(rest - times * gap, wetness)], axis=-1)
-
-
-@torch.no_grad()
-def one_pass(
-    cfg: Settings, job: Job, model: Any, x: Array, sigma: float, seeds: Sequence[int]
-) -> Array:
-    clean = torch.from_numpy(x).to(job.device)
-    noisy = clean + sigma * noise_like(clean, generators(seeds, job.device))
-    with job.autocast():
-        return model(noisy, clean.new_full((len(x),), sigma), cfg.wraps, cfg.tile).cpu().numpy()
+        rows = [self.rows[index] for index in indices]
+        samples, crops = [], []
+        for index, row in zip(indices, rows, strict=True):
+            rng = common.sample_rng(cfg.seed, None, index)
+            x, crop = self.read_crop(row, functools.partial(draw_crop, rng))
+            samples.append(x)
+            crops.append(crop)
+        wraps = tuple(((spare == 0) & cfg.wraps).tolist())
+        return torch.stack(samples), wraps, self.context_of(rows, crops)
 
 
-def choose_level(cfg: Settings, spectrum: Array, smooth: Iterable[Array]) -> float:
-    """The noise level: as given, or for `keep_scale`, or from the interpolated input's spectrum."""
-    if cfg.noise_level != "auto":
-        sigma = cfg.noise_level
-        trained = f"the model's range, {cfg.sigma_min} to {cfg.sigma_max}"
-        require(cfg.sigma_min <= sigma <= cfg.sigma_max, f"noise_level must be in {trained}")
-        ks, power = spectrum[:, ::-1]
-        k = np.interp(sigma**2 / DROWNING, np.maximum.accumulate(power), ks)
+def open_split(cfg: Settings, split: str, like: Split) -> Split:
+    """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
+    fields = {}
+    for role in ("data", "parameters"):
+        key = f"{split}_{role}"
+        if (source := getattr(cfg, key)) is None:
+            needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
+            require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
+            continue
+        require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
+        channels = like[role].channels if like else None
+        fields[role] = Fields(key, source, 1 if role == "parameters" else cfg.ndim, channels)
+        common.require_paired(fields["data"].parts[0], fields[role].parts[0])
+    return fields
+
+
+def load_data(
+    cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
+) -> tuple[Examples, Examples | None]:
+    train = open_split(cfg, "train", like={})
+    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    valid = {}
+    if cfg.valid_data is not None:
+        valid = open_split(cfg, "valid", like=train)
+        require(min(valid["data"].grid) >= cfg.factor, "valid_data is under a block; lower factor")
+    encodings = {"data": (cfg.transform, cfg.vectors)}
+    grid = train["data"].grid
+    if valid and (cfg.static_channels or cfg.static is not None):
+        require(valid["data"].grid == grid, f"with maps, valid_data must be on the grid {grid}")
+    if cfg.static is not None:
+        train["static"] = open_static(cfg.static, grid, cfg.wraps)
+        common.require_alike(train["data"].description, train["static"].description, "place")
+
+    if saved:
+        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
     else:
-        if cfg.keep_scale:
-            k = np.clip(1 / cfg.keep_scale, spectrum[0, 0], spectrum[0, -1])
-        else:
-            k = parting_point(cfg, spectrum, power_spectrum(smooth, cfg.wraps))
-        sigma = level_for(cfg, spectrum, k)
-    say(f"noise level {sigma:.3g} keeps wavelengths above {1 / k:.1f} fine cells")
-    return sigma
+        norms = {}
+        for role, fields in train.items():
+            transform, vectors = encodings.get(role, ("none", ()))
+            norms[role] = common.fit_norm(fields, transform, cfg.log_epsilon, vectors)
+            if cfg.augment and role in encodings:
+                common.warn_of_vectors(fields.name, norms[role], vectors)
+        if parent:
+            inherit_norms(norms, common.norms_in(parent))
+    valid_norms = norms | {role: norms[role].check_range(valid[role], True) for role in valid}
+    train_set = Examples(cfg, train, norms, device)
+    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
 
 
-def downscale(model: ConsistencyModel, call: common.Prediction) -> None:
+# Prediction, and the entry points
+
+
+def open_conditions(
+    cfg: Settings, model: ConsistencyModel, count: int, grid: tuple[int, ...], about_input: Json
+) -> tuple[Context, Tensor, list[int]]:
+    """The context of `count` samples; the cells that training never saw; and checksums of both."""
+    norms = dict(model.norms)
+    target = norms["data"]
+    checksums = []
+    table = None
+    if cfg.parameters is None:
+        require("parameters" not in norms, "this model needs parameters: a file, or one list")
+    else:
+        require("parameters" in norms, "this model was trained with no parameters; drop them")
+        table = Fields("parameters", cfg.parameters, 1, norms["parameters"].channels)
+        require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
+        if len(about_input.get("times", ())) == count == len(table):
+            common.require_alike(about_input, table.description, "times")
+        checksums += norms["parameters"].check_range(table).checksums.tolist()
+
+    same_region = grid == target.grid
+    as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
+    if cfg.static is not None and not as_trained:
+        require("static" in norms, "this model was trained with no static maps; drop them")
+        maps = open_static(cfg.static, grid, cfg.wraps)
+        require(maps.channels == norms["static"].channels, "static has other channels than it had")
+        common.require_alike(about_input, maps.description, "place", slack=0.6)
+        norms["static"] = norms["static"].check_range(maps)
+        if not norms["static"].checksums.equal(model.norms["static"].checksums):
+            checksums += norms["static"].checksums.tolist()
+            same_region = False
+    elif "static" in norms and not same_region:
+        require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
+        norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
+    require(same_region or not cfg.static_channels, "static_channels ties a model to its region")
+
+    masked = bool(target.never_seen.any())
+    if same_region and (masked or cfg.static_channels or "static" in norms):
+        common.require_alike(target.about, about_input, "place", slack=0.6)
+    elif masked:
+        say("this is not the region of training, so its mask is not applied")
+    device = next(model.parameters()).device
+    absent = (target.never_seen if masked and same_region else torch.tensor(False)).to(device)
+    context = read_context(table, norms, device)
+    if context.parameters is not None:
+        context = context._replace(parameters=context.parameters.expand(count, -1))
+    return context, absent.expand(target.channels, *grid), checksums
+
+
+def row_areas(cfg: Settings, rows: int) -> Tensor:
+    """The cosine of the latitude of each of the output's rows, shaped to weight its cells."""
+    if cfg.latitudes is None:
+        return torch.ones(1, dtype=torch.float64)
+    given = common.open_array(cfg.latitudes) if isinstance(cfg.latitudes, str) else cfg.latitudes
+    degrees = np.array(given, np.float64)
+    coarse = rows // cfg.factor
+    if degrees.shape not in ((coarse,), (rows,)) or not (abs(degrees) <= 90).all():
+        raise InputError(f"latitudes must be {coarse} or {rows} values from -90 to 90, one a row")
+    if len(degrees) < rows:
+        places = (np.arange(rows) + 0.5) / cfg.factor - 0.5
+        extended = np.pad(degrees, 1, "reflect", reflect_type="odd")
+        degrees = np.interp(places, np.arange(-1, coarse + 1), extended)
+    return torch.tensor(degrees).deg2rad().cos().clamp(min=1e-9)[:, None]
+
+
+def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
+    """The trained channels, at the place and the dates of the input that `given` describes."""
+    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
+    channels = norm.about.get("channels", [{}] * norm.channels)
+    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+
+
+class Sampler:
     """Members for each coarse field of the input, or with none, unconditional samples."""
-    cfg = call.cfg
-    norm = model.norms["data"]
-    if cfg.tile:
-        model.unet.check_tiles(cfg)
-    fields = None if cfg.input is None else call.open_input(norm)
-    count = len(fields) if fields else cfg.length
-    grid = tuple(side * cfg.factor for side in fields.grid) if fields else norm.grid
-    require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
-    most = cfg.micro_batch or cfg.batch_size
-    size = 64 * min(count, most) * len(norm.mean) * math.prod(grid)  # copies in float64
-    common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
-    conditions = call.open_conditions(model, count, grid)
-    absent = norm.absent(grid, call.elsewhere)
-    area = ~absent * (row_areas(cfg, grid[-2]) if fields else 1)
 
-    def downscaler(rows: Iterable[int]) -> Downscaler:
-        assert fields
-        coarse = np.stack([fields.read(row) for row in rows])
-        return Downscaler(cfg, norm, coarse, area, model.roughness)
+    def __init__(self, cfg: Settings, model: ConsistencyModel) -> None:
+        self.cfg = cfg
+        self.model = model
+        self.device = model.components.device
+        norm = model.norms["data"]
+        if cfg.tile:
+            model.unet.check_tiles(cfg.wraps)
+        self.count = cfg.length
+        self.checksums: list[int] = []
+        grid = norm.grid
+        about_input = {}
+        if cfg.input is not None:
+            self.input = Fields("input", cfg.input, cfg.ndim, norm.channels)
+            self.checksums = norm.check_range(self.input).checksums.tolist()
+            self.count = len(self.input)
+            grid = tuple(side * cfg.factor for side in self.input.grid)
+            about_input = self.input.description
+        require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
+        self.batch_size = cfg.micro_batch or cfg.batch_size
+        size = 64 * min(self.count, self.batch_size) * norm.channels * math.prod(grid)  # 8 copies
+        common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
+        self.context, absent, checksums = open_conditions(cfg, model, self.count, grid, about_input)
+        self.checksums += checksums
+        self.area = (~absent).double()
+        self.sigma = cfg.sigma_max
+        if cfg.input is not None:
+            self.area = self.area * row_areas(cfg, grid[-2]).to(self.device)
+            rows = common.spread_out(self.count, 256)
+            smooth = (self.downscaler([row]).smooth[0] for row in rows)
+            self.sigma = choose_level(cfg, model.spectrum, smooth)
 
-    smooth = (downscaler([row]).start[0] for row in spread_out(count))
-    sigma = choose_level(cfg, model.spectrum, smooth) if fields else cfg.sigma_max
+        members = [cfg.members] if cfg.members else []
+        self.shape = (*members, self.count, norm.channels, *grid)
+        self.pieces = (cfg.members or 1) * self.count
+        self.description = describe_prediction(norm, grid, about_input)
 
-    call.begin((count, *absent.shape))
-    members = cfg.members or 1
-    for piece in call.pieces(count * members, most):  # a field's members are adjacent
-        rows = [each // members for each in piece]
-        indices = [each % members * count + each // members for each in piece]
-        seeds = [call.seed(index) for index in indices]
-        network = functools.partial(model, context=conditions.at(rows).to(call.job.device))
-        if fields:
-            given = downscaler(range(rows[0], rows[-1] + 1)).rows([row - rows[0] for row in rows])
-            x = given.sample(call.job, network, sigma, seeds)
-        else:
-            blank = np.zeros((len(piece), *absent.shape), np.float32)
-            x = norm.decode(one_pass(cfg, call.job, network, blank, sigma, seeds))
-            x[:, absent] = np.nan
-        finite = np.isfinite(x) == (given.known if fields else ~absent)
-        require(finite.all(), "sampling diverged; try precision=fp32 or an earlier checkpoint")
-        for index, field in zip(indices, x, strict=True):
-            call.write(index, field)
+    def seed(self, sample: int) -> int:
+        """For the noise of a sample, counted through all members. Other inputs get other noise."""
+        checksums = [] if self.cfg.common_noise else self.checksums
+        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
+        return int(rng.integers(2**63))
+
+    def downscaler(self, rows: list[int]) -> Downscaler:
+        coarse = torch.stack([self.input.read(row, device=self.device) for row in rows])
+        return Downscaler(self.model, coarse, self.area, self.cfg.factor, self.cfg.wraps)
+
+    def draw(self, pieces: range) -> Iterator[Block]:
+        """A piece is one member of one field."""
+        cfg = self.cfg
+        for first in pieces[:: self.batch_size]:
+            samples = range(first, min(first + self.batch_size, pieces.stop))
+            rows = [sample % self.count for sample in samples]
+            seeds = [self.seed(sample) for sample in samples]
+            context = select_samples(self.context, rows)
+            if cfg.input is None:
+                start = torch.zeros(len(rows), *self.area.shape, device=self.device)
+                x = one_pass(cfg, self.model, start, self.sigma, seeds, cfg.wraps, context)
+                area = self.area
+                x = self.model.norms["data"].decode(x).where(area > 0, math.nan)
+            else:
+                given = self.downscaler(rows)
+                x = one_pass(cfg, self.model, given.start, self.sigma, seeds, cfg.wraps, context)
+                area = given.area
+                x = given.finish(x, cfg.conserve)
+            require((x.isfinite() == (area > 0)).all(), "sampling diverged; try precision=fp32")
+            for sample, field in zip(samples, x, strict=True):
+                yield sample, field, [0] * field.ndim
+
+
+def averaged_model(saved: Checkpoint, device: str | torch.device) -> ConsistencyModel:
+    with torch.random.fork_rng(devices=[]):
+        model = ConsistencyModel(common.restore(Settings, saved["config"]), common.norms_in(saved))
+    model.load_saved(saved, "ema")
+    return model.requires_grad_(False).eval().to(device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    cfg, saved = common.open_checkpoint(path, Settings)
-    with torch.random.fork_rng(devices=[]):
-        model = ConsistencyModel(cfg, common.norms_in(saved))
-    common.load_weights(model, saved["ema"])
-    model.load_statistics(saved)
-    return model.requires_grad_(False).eval().to(device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
 
 
-def generate(model: ConsistencyModel, x: Any = None, **keys: Any) -> Any:
+def sampling_settings(cfg: Settings, model: ConsistencyModel) -> Settings:
+    trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
+    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+
+
+def generate(model: ConsistencyModel, x: Values | None = None, **keys: Any) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    return common.generate(downscale, model, MODEL_KEYS, x, keys)
+    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
+        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
+    with common.quiet():
+        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
+        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        device = x.device if isinstance(x, Tensor) else "cpu"
+        y = torch.empty(0)
+        for sample, values, corner in sampler.draw(range(sampler.pieces)):
+            if not len(y):  # made from a block, so that it works inside torch.func.vmap
+                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
+            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
+            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
+    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
+
+
+def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
+    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
+    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
+    if job.rank > 0:
+        return dist.send_object_list(parcels, dst=0)
+    for rank in range(job.world_size):
+        if rank > 0:
+            dist.recv_object_list(parcels, src=rank)
+        for block in parcels[0]:
+            output.write(*block)
+    output.note_progress(done)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
-    common.predict(downscale, model, MODEL_KEYS, cfg, job)
+    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
+    stop = StopRequest(cfg.max_minutes)
+    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    model = averaged_model(saved, job.device)
+    cfg = sampling_settings(cfg, model)
+    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
+    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
+    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
+    common.require_spared(path, sources, "the run's data or the input")
+    sampler = Sampler(cfg, model)
+    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
+    work += [job.device.type, compute_dtype(cfg, job.device)]
+    with output, stop:
+        stop.listen()
+        done = common.on_first_rank(output.create, repr(work).encode())
+        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
+        stops = [False] * job.world_size
+        for start in common.progress_bar("predicting", rounds):
+            if any(stops):
+                common.on_first_rank(stop.mark, output.marker)
+                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
+            pieces = range(start, sampler.pieces)[: rounds.step]
+            each = math.ceil(len(pieces) / job.world_size)
+            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
+            if job.rank == 0:  # only after some work, or a job could requeue for ever
+                stop.marker = output.marker
+            dist.all_gather_object(stops, bool(stop))
+        stop.marker = None
+        common.on_first_rank(output.finish)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
+        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
         job = join_job(cfg, training=command == "train")
         if command == "train":
-            train(cfg, job, common.command_line_keys())
+            train(cfg, job)
         else:
             predict(cfg, job)
         dist.destroy_process_group()

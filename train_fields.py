@@ -12,45 +12,53 @@ ensemble by its CRPS. A discriminator can ask for more realism (Li et al., arXiv
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import datetime
 import functools
 import inspect
+import importlib.util
 import itertools
 import math
-import re
-from collections.abc import Callable, Collection, Sequence
+import os
+import shlex
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import NO_CONTEXT, Array, Context, Count, Decay, Few, FewOrZero, Fields, Job, Many
-from common import Natural, NonNegative, Normalization, Parameters, Positive, Source, Transform
-from common import Vectors, WrapAround, Wraps, average_in_rank_order, count_channels, from_patches
-from common import Share, centre, conserved, noise_like, open_pairs, read_input, require, say
-from common import PlateauProgress as Progress, to_patches
+from common import Array, Cells, Checkpoint, Count, Crop, Decay, Few, FewOrZero
+from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
+from common import Parameters, Positive, Share, Shuffler, Source, Split, Transforms, Vectors, Wraps
+from common import require, say, to_device, warn
 
-# Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, first_unpaired  # noqa: F401
-from common import fit_normalization, noise_seed, prefetch, require_same, shapes  # noqa: F401
-from common import turn, uniform_noise as white_noise, vectors_of  # noqa: F401
-
+Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
+Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
+Network = TypeVar("Network", bound=nn.Module)
+Values = TypeVar("Values", Array, Tensor)
+T = TypeVar("T")
 Criterion = Literal["auto", "MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "CRPS"]
 AdversarialCriterion = Literal["BCEWithLogitsLoss", "MSELoss", "L1Loss", "HuberLoss"]
 Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSprop", "SGD"]
 
 
 @dataclasses.dataclass
-class Settings:
+class Settings(common.Checked):
     # Data
     train_data: Source | None = None  # the fields to predict: a path, glob, object or list
     train_input: Source | None = None  # the fields to predict them from; null: their block means
@@ -69,8 +77,8 @@ class Settings:
     mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
     vectors: Vectors = ()  # the target's vectors, as their channels in axis order: [[0,1,2]]
     input_vectors: Vectors | None = None  # the input's; null is the same as vectors
-    transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one per channel
-    input_transform: Transform | tuple[Transform, ...] = "none"  # the same for the input
+    transform: Transforms = "none"  # none or log: one, or one per channel
+    input_transform: Transforms = "none"  # the same for the input
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
     input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
 
@@ -141,33 +149,42 @@ class Settings:
     script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
-        self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        super().__post_init__()
+        require(self.widths, "widths is empty; give the channels, as in [32,64]")
         if self.samples:
+            restored = "script" in self.given  # a run's own settings hold both
+            require(restored or "steps" not in self.given, "give steps or samples, not both")
             self.steps = math.ceil(self.samples / self.batch_size)
-        require(self.widths, "widths is empty; give the channels of each level, as in [32,64]")
-        if self.criterion == "auto":
-            self.criterion = "CRPS" if self.noisy else "MSELoss"
-        if self.train_data is not None and self.train_input is None:
-            self.input_transform = self.transform
 
     @property
     def noisy(self) -> bool:
         return self.factor > 1 if self.noise_channels is None else self.noise_channels > 0
 
     @property
-    def wraps(self) -> tuple[bool, ...]:
-        assert isinstance(self.periodic, tuple)
-        return self.periodic
+    def vectors_of_input(self) -> Vectors:
+        return self.vectors if self.input_vectors is None else self.input_vectors
+
+    @property
+    def wraps(self) -> Wraps:
+        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
+DATA_KEYS = ("train_data", "train_input")  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS = (
-    *("ndim", "periodic", "transform", "input_transform", "log_epsilon"),
-    *("vectors", "input_vectors", "factor", "alignment", "residual", "conserve"),
-    *("widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers"),
-)
-DISCRIMINATOR_KEYS = CRITIC_KEYS = ("adversarial", "adv_widths", "adv_conditional")
+MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "input_transform", "log_epsilon")
+MODEL_KEYS += ("vectors", "input_vectors", "factor", "alignment", "residual", "conserve")
+MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers")
+DISCRIMINATOR_KEYS = ("adversarial", "adv_widths", "adv_conditional")
+RESUME_KEYS = ("optimizer", *DISCRIMINATOR_KEYS)  # nor these
+RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
+KEYS = list(Settings.__dataclass_fields__)
+# A half-finished prediction goes on only under the same values of these.
+SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
+MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+CROP_TRIES = 100  # for one that is not all missing
+BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
 SCORED = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}  # by the CRPS
 EMBEDDING = 64  # numbers that carry a sample's parameters to each block
@@ -175,6 +192,37 @@ EMBEDDING = 64  # numbers that carry a sample's parameters to each block
 
 # The networks. The V-Net pads nothing but a whole periodic axis, and normalizes each cell by
 # itself. So no cell that it puts out can tell a crop or a tile from the whole box.
+
+
+class WrapAround(torch.autograd.Function):
+    """Circular padding of (B, C, *grid) on some axes. F.pad's own copies it many times over."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, wraps: Wraps, cells: int) -> Tensor:
+        x = F.pad(x, [cells * wrap for wrap in reversed(wraps) for _ in range(2)])
+        for axis in itertools.compress(range(2, x.ndim), wraps):
+            side = x.shape[axis] - 2 * cells
+            for at in reversed(range(cells)):
+                x.select(axis, at).copy_(x.select(axis, at + side))
+                x.select(axis, -1 - at).copy_(x.select(axis, -1 - at - side))
+        return x
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Wraps, int], output: Tensor) -> None:
+        _, ctx.wraps, ctx.cells = inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.clone()
+        for axis in itertools.compress(range(2, grad.ndim), ctx.wraps):
+            side = grad.shape[axis] - 2 * ctx.cells
+            for at in range(ctx.cells):
+                grad.select(axis, at + side).add_(grad.select(axis, at))
+                grad.select(axis, -1 - at - side).add_(grad.select(axis, -1 - at))
+            grad = grad.narrow(axis, ctx.cells, side)
+        return grad, None, None
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, **options: int) -> Tensor:
@@ -185,45 +233,53 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, **options: int) -> 
         return conv(x.float() if unsafe else x, weight, bias, **options)
 
 
+def centre(x: Tensor, grid: Sequence[int]) -> Tensor:
+    """The middle of (B, C, *sides), with the sides `grid`."""
+    for axis, side in enumerate(grid, start=2):
+        if side < x.shape[axis]:
+            x = x.narrow(axis, (x.shape[axis] - side) // 2, side)
+    return x
+
+
 class Level(nn.Module):
     """Gated residual blocks. Each loses a cell at both ends of the axes that do not wrap."""
 
-    def __init__(self, cfg: Settings, width: int, modulated: bool = False) -> None:
+    def __init__(self, cfg: Settings, width: int, modulated: bool) -> None:
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         self.gather = nn.ModuleList(conv(width, width, 3) for _ in range(cfg.blocks))
         self.gate = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
         self.value = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(cfg.blocks))
         self.project = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(cfg.blocks))
-        count = cfg.blocks * modulated
+        count = cfg.blocks if modulated else 0
         self.modulation = nn.ModuleList(nn.Linear(EMBEDDING, 2 * width) for _ in range(count))
         for parameter in (*self.project.parameters(), *self.modulation.parameters()):
             nn.init.zeros_(parameter)
         self.recompute = cfg.activation_checkpointing
 
-    def block(self, index: int, x: Tensor, wraps: Wraps, style: Any = None) -> Tensor:
+    def block(self, index: int, x: Tensor, wraps: Wraps, embedding: Tensor | None) -> Tensor:
         pad = WrapAround.apply if self.training else WrapAround.forward  # which jvp can follow too
         h = convolve(pad(x, wraps, 1) if any(wraps) else x, *self.gather[index].parameters())
         z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
-        if style is not None:
-            scale, shift = self.modulation[index](style).chunk(2, dim=-1)
+        if embedding is not None:
+            scale, shift = self.modulation[index](embedding).chunk(2, dim=-1)
             z = torch.addcmul(shift, z, 1 + scale)
         z = F.silu(self.gate[index](z)) * self.value[index](z)
         return centre(x, h.shape[2:]) + self.project[index](z).movedim(-1, 1)
 
-    def forward(self, x: Tensor, wraps: Wraps, style: Any = None) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps, embedding: Tensor | None) -> Tensor:
         for index in range(len(self.gather)):
             if self.recompute and self.training:
-                x = recompute(self.block, index, x, wraps, style, use_reentrant=False)
+                x = recompute(self.block, index, x, wraps, embedding, use_reentrant=False)
             else:
-                x = self.block(index, x, wraps, style)
+                x = self.block(index, x, wraps, embedding)
         return x
 
 
 class VNet(nn.Module):
     """(B, *grid, inputs) to (B, *grid, outputs), less `margin` at each end that does not wrap."""
 
-    def __init__(self, cfg: Settings, inputs: int, outputs: int, numbers: int = 0) -> None:
+    def __init__(self, cfg: Settings, inputs: int, outputs: int, numbers: int) -> None:
         super().__init__()
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
@@ -234,24 +290,27 @@ class VNet(nn.Module):
         self.up = nn.ModuleList(up(coarse, fine, 2, 2) for fine, coarse in pairs)
         self.encoder = nn.ModuleList(Level(cfg, width, numbers > 0) for width in cfg.widths)
         self.decoder = nn.ModuleList(Level(cfg, width, numbers > 0) for width in cfg.widths)
+        self.outer_layers: list[nn.Module] = [self.stem, self.head]  # not for Muon
+        self.outer_layers += [each.modulation for each in self.modules() if isinstance(each, Level)]
         if numbers:
             layers = nn.Linear(numbers, EMBEDDING), nn.SiLU(), nn.Linear(EMBEDDING, EMBEDDING)
             self.embed = nn.Sequential(*layers, nn.SiLU())
-        if cfg.factor == 1 and not cfg.noise_channels:  # noise must show, or nothing asks for more
+            self.outer_layers += layers
+        if cfg.factor == 1 and not cfg.noise_channels:  # with noise, a head of 0 would stay so
             nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, x: Tensor, wraps: Wraps, numbers: Any = None) -> Tensor:
-        style = None if numbers is None else self.embed(numbers)[:, *[None] * len(wraps)]
+    def forward(self, x: Tensor, wraps: Wraps, numbers: Tensor | None) -> Tensor:
+        embedding = None if numbers is None else self.embed(numbers)[:, *[None] * len(wraps)]
         x = self.stem(x).movedim(-1, 1)  # the channels stay last in memory
         skips = []
         for depth, down in enumerate(self.down):
-            skips.append(self.encoder[depth](x, wraps, style))
+            skips.append(self.encoder[depth](x, wraps, embedding))
             x = down(skips[-1])
-        x = self.decoder[-1](self.encoder[-1](x, wraps, style), wraps, style)
+        x = self.decoder[-1](self.encoder[-1](x, wraps, embedding), wraps, embedding)
         for depth, up in reversed(list(enumerate(self.up))):
             x = up(x)
-            x = self.decoder[depth](x + centre(skips[depth], x.shape[2:]), wraps, style)
+            x = self.decoder[depth](x + centre(skips[depth], x.shape[2:]), wraps, embedding)
         return self.head(x.movedim(1, -1))
 
 
@@ -272,27 +331,138 @@ def margin(cfg: Settings) -> int:
     return cells * cfg.patch
 
 
-class Emulator(nn.Module):
-    """guess + scale * VNet(input, noise). The guess is the input where it is the same quantity.
+def to_patches(x: Tensor, patch: int) -> Tensor:
+    """(B, C, *grid) to (B, *grid / patch, C * patch^ndim)."""
+    ndim = x.ndim - 2
+    for axis in range(2, 2 + ndim):
+        x = x.unfold(axis, patch, patch)
+    return x.movedim(1, 1 + ndim).flatten(1 + ndim)
 
-    With parameters, the guess's gain and offset and the scale's log are polynomials of them.
+
+def from_patches(x: Tensor, patch: int) -> Tensor:
+    ndim = x.ndim - 2
+    x = x.unflatten(-1, (-1, *[patch] * ndim)).movedim(1 + ndim, 1)
+    for axis in range(2, 2 + ndim):
+        x = x.movedim(2 + ndim, axis + 1).flatten(axis, axis + 1)
+    return x
+
+
+class Context(NamedTuple):
+    """What the network knows of some samples besides their fields, in normalized units."""
+
+    parameters: Tensor | None = None  # (B, P)
+    static: Tensor | None = None  # (maps, *grid), whole, and 0 where missing
+    places: Tensor | None = None  # (B, *sides): each cell's flat index in that grid; None is all
+
+    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
+        """The `learned` maps and the static ones, each (count, maps, *sides)."""
+        whole = [x for x in (learned, self.static) if x is not None]
+        if self.places is None:
+            return [x.expand(count, *x.shape) for x in whole]
+        cells = [x.flatten(1).index_select(1, self.places.flatten()) for x in whole]
+        return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
+
+
+def count_channels(norms: Norms, role: str) -> int:
+    return norms[role].channels if role in norms else 0
+
+
+def select_samples(context: Context, rows: Sequence[int]) -> Context:
+    """The context of some of the samples, which may repeat."""
+
+    def select(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[to_device(rows, x.device)]
+
+    return Context(select(context.parameters), context.static, select(context.places))
+
+
+def polynomial_terms(parameters: Tensor) -> Tensor:
+    """(B, P) to (B, terms): products by rising degree, up to the fourth or about 40 terms."""
+    count = parameters.shape[1]
+    degrees = [n for n in range(5) if n < 2 or math.comb(count + n, n) <= 40]
+    terms = []
+    for degree in degrees:
+        for columns in itertools.combinations_with_replacement(parameters.unbind(1), degree):
+            terms.append(math.prod(columns, start=torch.ones_like(parameters[:, 0])))
+    return torch.stack(terms, dim=1)
+
+
+def squared_misfits(lines: Tensor, moments: Tensor) -> Tensor:
+    """(N,): the mean of (gain x + offset - y)², from (N, 2) lines and moments of (x, 1, y)."""
+    misfit = F.pad(lines, (0, 1), value=-1.0)
+    return torch.einsum("na,nab,nb->n", misfit, moments, misfit).clamp(min=1e-6)
+
+
+def fit_polynomials(terms: Tensor, moments: Tensor) -> Tensor:
+    """(terms, 3): the coefficients of the gain, the offset and the log of the error."""
+    size = terms.shape[1]
+    ridge = 1e-8 * torch.eye(2 * size, dtype=terms.dtype)
+    weights = torch.ones_like(terms[:, 0])
+    for _ in range(3):  # reweighted, as a sample whose error is small must be fitted closely
+        products = torch.einsum("n,nab,ni,nj->aibj", weights / weights.sum(), moments, terms, terms)
+        normal = products[:2, :, :2].reshape(2 * size, -1) + ridge
+        line = torch.linalg.solve(normal, products[:2, :, 2, 0].flatten()).view(2, size).T
+        logs = squared_misfits(terms @ line, moments).log() / 2
+        normal = terms.T @ terms / len(terms) + 100 * ridge[:size, :size]
+        log_scale = torch.linalg.solve(normal, terms.T @ logs / len(terms))
+        weights = (-2 * terms @ log_scale).exp()
+    return torch.column_stack([line, log_scale])
+
+
+def fit_trend(parameters: Tensor, moments: Tensor) -> Tensor:
+    """`fit_polynomials` at the degree that cross-validation picks, for moments (N, 3, 3).
+
+    The degree is 0 unless another halves the squared error: a faint trend may be chance.
+    """
+    present = ~moments[:, 0, 0].isnan()
+    moments = moments[present]
+    terms = polynomial_terms(parameters[present].double())
+    count, most = terms.shape
+    sizes = [math.comb(parameters.shape[1] + degree, degree) for degree in range(1, 5)]
+    sizes = [size for size in sizes if size <= min(most, count / 6)]
+    folds = torch.arange(count) * 4 // count  # in runs, as neighbours may be alike
+
+    def held_out_log_error(size: int) -> float:
+        total = 0.0
+        for out in (folds == fold for fold in range(4)):
+            found = terms[out, :size] @ fit_polynomials(terms[~out, :size], moments[~out])
+            total += float(squared_misfits(found[:, :2], moments[out]).log().sum())
+        return total / count
+
+    size = min(sizes, key=held_out_log_error, default=1)
+    if size > 1 and held_out_log_error(size) >= held_out_log_error(1) - math.log(2):
+        size = 1
+    return F.pad(fit_polynomials(terms[:, :size], moments), (0, 0, 0, most - size))
+
+
+def count_noises(cfg: Settings, norms: Norms) -> int:
+    if cfg.noise_channels is not None:
+        return cfg.noise_channels
+    return norms["data"].channels if cfg.factor > 1 else 0
+
+
+class Emulator(nn.Module):
+    """gain * input + offset + scale * VNet(input, noise), where the first two terms are the guess.
+
+    Gain, offset and scale are fitted before training. With parameters p, the gain, the offset and
+    the log of the scale are polynomials of p.
     """
 
-    def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
+    def __init__(self, cfg: Settings, norms: Norms) -> None:
         super().__init__()
         self.cfg = cfg
         self.norms = norms
-        self.patch = cfg.patch
         self.margin = margin(cfg)
-        self.inputs = len(norms["input"].mean)
-        outputs = len(norms["data"].mean)
-        self.noises = common.count_noises(cfg, norms)
+        self.inputs = norms["input"].channels
+        outputs = norms["data"].channels
+        self.noises = count_noises(cfg, norms)
         cells = cfg.patch**cfg.ndim
         size = (self.inputs + self.noises) * cells
         maps = (cfg.static_channels + count_channels(norms, "static")) * cells
         parameters = count_channels(norms, "parameters")
         self.vnet = VNet(cfg, size + maps, outputs * cells, cfg.noise_numbers + parameters)
-        self.static = common.learned_maps(cfg, norms)
+        learned_maps = torch.zeros(cfg.static_channels, *norms["data"].grid)
+        self.static = nn.Parameter(learned_maps) if cfg.static_channels else None
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.vnet.to(memory_format=layout)  # type: ignore[call-overload]
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
@@ -302,100 +472,152 @@ class Emulator(nn.Module):
         self.scale = nn.Parameter(torch.ones(shape), requires_grad=False)
         self.whitening = nn.Parameter(torch.eye(size), requires_grad=False)
         if parameters:
-            terms = common.polynomials(torch.zeros(1, parameters)).shape[1]
+            terms = polynomial_terms(torch.zeros(1, parameters)).shape[1]
             self.trends = nn.Parameter(torch.zeros(terms, 3, *shape), requires_grad=False)
 
-    def fit_whitening(self, examples: "Examples") -> None:
+    def fit_whitening(self, train_set: "Examples") -> None:
         """A smooth field's gradients are slight beside its values: give both unit variance."""
         moments = torch.zeros_like(self.whitening).double()
-        picks = examples.spread_out()
+        picks = common.spread_out(len(train_set), 32)
         for pick in picks:
-            z = to_patches(examples.batch(None, [pick]).x, self.patch).flatten(0, -2).double()
+            z = to_patches(train_set.batch(None, [pick]).x, self.cfg.patch).flatten(0, -2).double()
             moments += z.T @ z / (len(z) * len(picks))
         variances, components = torch.linalg.eigh(moments)
         self.whitening.copy_(components * variances.clamp(min=1e-4).rsqrt() @ components.T)
 
-    def wake_inputs(self, examples: "Examples", before: Normalization) -> None:
-        """A parent never learnt what to do with a constant input, so start by ignoring it."""
-        if asleep := np.flatnonzero(before.std == 0).tolist():
+    def zero_new_inputs(self, train_set: "Examples", parent: Normalization) -> None:
+        """For `init_from`: whiten afresh, but start by ignoring inputs that were constant."""
+        if constant := (parent.std == 0).flatten().nonzero().flatten().tolist():
             old = self.whitening.clone()
-            old.view(self.inputs + self.noises, -1)[asleep] = 0
-            self.fit_whitening(examples)
+            old.view(self.inputs + self.noises, -1)[constant] = 0
+            self.fit_whitening(train_set)
             stem = self.vnet.stem.weight.data[:, : len(old)]
             stem.copy_(stem @ torch.linalg.solve(self.whitening, old).T)
 
-    def fit_guess(self, cfg: Settings, examples: "Examples") -> None:
+    def fit_guess(self, train_set: "Examples") -> None:
         """Add input channel c to output channel c, in physical units, unless the mean is closer."""
-        given = examples.norms["input"]
-        wanted = examples.norms["data"]
-        n = min(self.inputs, len(self.gain))
-        std = np.where(wanted.std > 0, wanted.std, np.inf)
+        residual = self.cfg.residual
+        given = self.norms["input"]
+        wanted = self.norms["data"]
+        n = min(given.channels, wanted.channels)
+        std = wanted.std.where(wanted.std > 0, math.inf)
         alike = given.log[:n] == wanted.log[:n]
-        require(alike.all() or cfg.residual is not True, "residual=true needs equal transforms")
-        self.gain[:n] = torch.from_numpy(alike * given.std[:n] / std[:n])
-        self.offset[:n] = torch.from_numpy(alike * (given.mean[:n] - wanted.mean[:n]) / std[:n])
+        require(alike.all() or residual is not True, "residual=true needs equal transforms")
+        self.gain[:n].copy_(alike * given.std[:n] / std[:n])
+        self.offset[:n].copy_(alike * (given.mean[:n] - wanted.mean[:n]) / std[:n])
 
-        squares = torch.zeros(2, len(self.gain))  # of the guess's error, and of the mean's
-        counts = torch.zeros(len(self.gain))
-        for pick in examples.spread_out():
-            batch = examples.batch(None, [pick])
-            errors = torch.cat([batch.y - self.guess(batch.x, batch.y.shape[2:]), batch.y])
+        squares = self.gain.new_zeros(2, wanted.channels)  # of the guess's error, and of the mean's
+        counts = self.gain.new_zeros(wanted.channels)
+        for pick in common.spread_out(len(train_set), 32):
+            batch = train_set.batch(None, [pick])
+            errors = torch.cat([batch.y - self.guess(batch.x, batch.y.shape[2:], None), batch.y])
             squares += errors.square().flatten(2).nansum(2)
             counts += (~batch.y[0].isnan()).flatten(1).sum(1)
         variances = squares / counts.clamp(min=1)
-        for vector in map(list, cfg.vectors):
+        for vector in map(list, self.cfg.vectors):
             variances[:, vector] = variances[:, vector].mean(1, keepdim=True)
-        keep = (variances[0] < variances[1]) & (cfg.residual == "auto") | (cfg.residual is True)
+        keep = ((variances[0] < variances[1]) & (residual == "auto")) | (residual is True)
         self.scale.view(-1).copy_(variances[0].where(keep, 1).sqrt().clamp(min=1e-3))
         self.gain.view(-1).mul_(keep)
         self.offset.view(-1).mul_(keep)
         say(f"the input is added to the channels {self.gain.view(-1).nonzero().view(-1).tolist()}")
 
-    def fit_trends(self, examples: "Examples") -> None:
-        parameters, moments = examples.moments(self.cfg.residual is not False)
-        for channel in range(len(self.gain)):
-            alike = next((list(each) for each in self.cfg.vectors if channel in each), [channel])
-            trends = common.fit_trends(parameters, moments[:, alike].nanmean(1))
-            self.trends[:, :, channel] = trends[..., *[None] * self.cfg.ndim]
+    def fit_trends(self, train_set: "Examples") -> None:
+        """Every output channel gets a guess, from the input's channels in turn."""
+        wanted = self.norms["data"]
+        channels = [channel % self.inputs for channel in range(wanted.channels)]
+        alike = self.norms["input"].log[channels] == wanted.log
+        useful = alike & (self.cfg.residual is not False)
+        parameters = []
+        moments = []  # for each sample and channel, the mean products of (x, 1, y)
+        for pick in common.spread_out(len(train_set), 512):
+            batch = train_set.batch(None, [pick])
+            y = batch.y[0].cpu()
+            x = centre(batch.x, y.shape[1:])[0].cpu()[channels] * useful
+            known = ~y.isnan().flatten(1)[:, None]
+            terms = torch.stack([x, torch.ones_like(x), y.nan_to_num()], dim=1)
+            terms = terms.flatten(2).double() * known
+            moments.append(terms @ terms.mT / known.sum(-1, keepdim=True))
+            parameters.append(cast(Tensor, batch.context.parameters)[0].cpu())
+        for channel in range(wanted.channels):
+            vector = next((list(each) for each in self.cfg.vectors if channel in each), [channel])
+            trend = fit_trend(torch.stack(parameters), torch.stack(moments)[:, vector].nanmean(1))
+            self.trends[:, :, channel].copy_(trend[..., *[None] * self.cfg.ndim])
 
-    def trend(self, parameters: Tensor | None) -> Sequence[Tensor]:
+    def trend(self, parameters: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The gain, the offset and the scale, for each sample or for all."""
         if parameters is None:
             return self.gain, self.offset, self.scale
         with torch.autocast(parameters.device.type, enabled=False):
-            trends = torch.tensordot(common.polynomials(parameters), self.trends, 1)
+            trends = torch.tensordot(polynomial_terms(parameters), self.trends, 1)
         return trends[:, 0], trends[:, 1], trends[:, 2].clamp(-8, 3).exp()
 
-    def guess(self, x: Tensor, grid: Sequence[int], parameters: Tensor | None = None) -> Tensor:
+    def guess(self, x: Tensor, grid: Sequence[int], parameters: Tensor | None) -> Tensor:
         gain, offset, _ = self.trend(parameters)
         channels = torch.arange(len(self.gain), device=x.device) % self.inputs
         return torch.addcmul(offset, gain, centre(x, grid).index_select(1, channels))
 
-    def forward(
-        self, x: Tensor, wraps: Wraps, context: Context = NO_CONTEXT, draws: Any = None
-    ) -> Tensor:
-        """(B, inputs + noises, *grid) to (B, outputs, *grid less the margins), normalized."""
+    def forward(self, x: Tensor, wraps: Wraps, context: Context, draws: Tensor | None) -> Tensor:
+        """(B, inputs + noises, *grid) to (B, outputs, *grid less the margins), normalized.
+
+        `draws`, (B, noise_numbers), modulate the network as parameters do.
+        """
+        patch = self.cfg.patch
         sides = zip(x.shape[2:], wraps, strict=True)
         grid = [side if wrap else side - 2 * self.margin for side, wrap in sides]
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
-            z = to_patches(x, self.patch) @ self.whitening
+            z = to_patches(x, patch) @ self.whitening
         if maps := context.maps(self.static, len(x)):
-            z = torch.cat([z, to_patches(torch.cat(maps, dim=1), self.patch)], dim=-1)
+            z = torch.cat([z, to_patches(torch.cat(maps, dim=1), patch)], dim=-1)
         numbers = [each for each in (draws, context.parameters) if each is not None]
         change = self.vnet(z, wraps, torch.cat(numbers, dim=1) if numbers else None)
-        change = centre(from_patches(change, self.patch), grid).float()
+        change = centre(from_patches(change, patch), grid).float()
         *_, scale = self.trend(context.parameters)
         return torch.addcmul(self.guess(x, grid, context.parameters), scale, change)
+
+    def check_tiles(self, tile: int | None) -> None:
+        """Refuse a changed network that its tiles would not reproduce, unless there are none."""
+        fix = "Give no convolution padding, and normalize each cell alone. For a kernel of side "
+        fix += "2n + 1, first pad with WrapAround.apply(x, wraps, n), and count n in margin()"
+        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
+        generator = torch.Generator().manual_seed(0)
+        for weight in probe.parameters():  # a new network's head is 0, and would hide all
+            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+        count = count_channels(self.norms, "parameters")
+        parameters = torch.full((1, count), 0.1) if count else None
+        static = torch.ones(self.norms["static"].channels, 1) if "static" in self.norms else None
+
+        def run(x: Tensor, wraps: Wraps) -> Tensor:
+            places = torch.zeros_like(x[:, 0], dtype=torch.int64)
+            draws = torch.ones(1, self.cfg.noise_numbers) if self.cfg.noise_numbers else None
+            return probe(x, wraps, Context(parameters, static, places), draws)
+
+        step = stride(self.cfg)
+        for axis, wrap in enumerate(self.cfg.wraps):  # two tiles along each axis in turn
+            sides = [step + (0 if each else 2 * self.margin) for each in self.cfg.wraps]
+            sides[axis] += step
+            x = torch.randn(1, self.inputs + self.noises, *sides, generator=generator)
+            cells = torch.arange(step, 2 * (step + self.margin)) - (self.margin if wrap else 0)
+            wraps = tuple(each and other != axis for other, each in enumerate(self.cfg.wraps))
+            try:
+                whole = run(x, self.cfg.wraps).narrow(axis + 2, step, step)
+                second = run(x.index_select(axis + 2, cells % sides[axis]), wraps)
+                seamless = (second - whole).abs().max() < 1e-5 * whole.abs().max()
+            except RuntimeError as error:
+                raise InputError(f"the network's shapes do not fit ({error}). {fix}") from None
+            if not seamless:
+                require(not tile, f"its tiles differ from the whole. {fix}; or set tile=null")
+                return say(f"the network's tiles differ from the whole, so keep tile=null. {fix}")
 
 
 class Discriminator(nn.Module):
     """A score for each patch, from layers of spectral norm 1 (Miyato et al., arXiv 1802.05957)."""
 
-    def __init__(self, cfg: Settings, norms: dict[str, Normalization]) -> None:
+    def __init__(self, cfg: Settings, norms: Norms) -> None:
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
-        widths = [len(norms["data"].mean) + cfg.adv_conditional * len(norms["input"].mean)]
-        widths += cfg.adv_widths
+        inputs = norms["data"].channels + (norms["input"].channels if cfg.adv_conditional else 0)
+        widths = [inputs, *cfg.adv_widths]
         layers = [*(conv(a, b, 4) for a, b in itertools.pairwise(widths)), nn.Linear(widths[-1], 1)]
         self.layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.layers = nn.ModuleList(layers)
@@ -416,14 +638,13 @@ class Discriminator(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=self.layout)
-        layer: Any
         for layer, u in zip(self.layers, self.singular, strict=True):
+            weight, bias = layer.parameters()
             with torch.autocast(x.device.type, enabled=False):
-                weight = layer.weight / (u @ layer.weight.flatten(1)).norm()
-            if layer is self.layers[-1]:
-                break
-            x = F.leaky_relu(convolve(x, weight, layer.bias, stride=2, padding=2), 0.2)
-        return F.linear(x.movedim(1, -1), weight, layer.bias).float()
+                weight = weight / (u @ weight.flatten(1)).norm()
+            if layer is not self.layers[-1]:
+                x = F.leaky_relu(convolve(x, weight, bias, stride=2, padding=2), 0.2)
+        return F.linear(x.movedim(1, -1), weight, bias).float()
 
 
 # The loss
@@ -432,9 +653,102 @@ class Discriminator(nn.Module):
 class Batch(NamedTuple):
     x: Tensor  # (B, inputs + noises, *grid plus the margins), normalized, 0 where missing
     y: Tensor  # (B, outputs, *grid), normalized, NaN where it or the whole input is missing
-    wraps: tuple[bool, ...]  # the axes that are periodic and whole, and so have no margin
-    context: Context = NO_CONTEXT  # parameters and maps
-    seeds: Sequence[int] = ()  # of each sample's noise that is drawn on the device
+    wraps: Wraps  # the axes that are periodic and whole, and so have no margin
+    context: Context
+    seeds: list[int]  # of each sample's noise that is drawn in the loss
+
+
+def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
+    return [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+
+def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
+    """Each sample has its own stream, so its noise is the same in any batch, on any rank."""
+    return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
+
+
+def beside(x: Tensor, statistic: Tensor) -> Tensor:
+    """A statistic of the normalization, on the device of `x` and in its precision."""
+    dtype = x.dtype if statistic.is_floating_point() else None
+    return statistic.to(x.device, dtype, non_blocking=True)
+
+
+def log_floor(norm: Normalization) -> Tensor:
+    """What a log variable is scaled about: 0 for rain, but -log_epsilon for an overdensity."""
+    signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
+    return (-(1 - 1e-6) * norm.epsilon).where(signed, 0)
+
+
+def physical_unit(norm: Normalization) -> Tensor:
+    """One normalized unit in physical ones. For a log variable that is at its typical mean."""
+    typical = (norm.log * (norm.mean + norm.std**2 / 2)).exp()
+    return (typical * norm.std).where(norm.std > 0, math.inf)  # a constant counts for nothing
+
+
+def decode_safely(norm: Normalization, x: Tensor) -> Tensor:
+    """For a loss: a log variable stops at 100 times its maximum, long before it overflows."""
+    ceiling = norm.encode(norm.maximum) + math.log(100) / norm.std.clamp(min=1e-30)
+    return norm.decode(x.minimum(beside(x, ceiling.where(norm.log, math.inf))))
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """0 where `b` is 0."""
+    return a / b.where(b != 0, math.inf)
+
+
+def block_sums(x: Tensor, factor: int) -> Tensor:
+    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
+    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
+
+
+def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
+    """Weighted by each cell's `area`, and 0 where a block has none."""
+    return divide(block_sums(x * area, factor), block_sums(area, factor))
+
+
+def repeat_blocks(y: Tensor, factor: int) -> Tensor:
+    for axis in range(2, y.ndim):
+        y = y.repeat_interleave(factor, axis)
+    return y
+
+
+def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
+    """What there is to compare in fields (M, B, C, *grid), each as (M, B, values).
+
+    The values are so weighted that their sum is a mean over the cells that are `known`.
+    """
+    x = x * known
+    cells = known.flatten(1).sum(1, keepdim=True).clamp(min=1)
+    found = {"cells": x.flatten(2) / cells}
+    for name, side in {"small areas": 5, "large areas": 15}.items():  # not those of a coarse input
+        found[name] = block_sums(x.flatten(0, 1), side).reshape(*x.shape[:2], -1) / cells
+    amplitudes = torch.fft.rfftn(x, dim=tuple(range(3, x.ndim)), norm="ortho").abs().flatten(2)
+    return found | {"spectrum": amplitudes / amplitudes.shape[-1]}
+
+
+def conserve_blocks(x: Tensor, y: Tensor, area: Tensor, factor: int, norm: Normalization) -> Tensor:
+    """Give `x` the block means `y`: by scaling a log variable, and by shifting any other."""
+    log = beside(x, norm.log)
+    floor = beside(x, log_floor(norm))
+    x = x - floor
+    y = y - floor * (block_sums(area, factor) > 0)
+    means = block_means(x, area, factor)
+    even = y * (log & (means == 0))  # a block with no rain at all cannot be scaled up
+    x = x + repeat_blocks(even, factor)
+    wanted = repeat_blocks(y, factor)
+    actual = repeat_blocks(means + even, factor)
+    return (x * divide(wanted, actual)).where(log, x + wanted - actual) + floor
+
+
+def conserved(
+    cfg: Settings, norm: Normalization, fake: Tensor, real: Tensor, known: Tensor
+) -> Tensor:
+    """Normalized `fake`, with the block means that `real` has in physical units."""
+    truth = norm.decode(real)
+    means = block_means(truth, known, cfg.factor)
+    fixed = conserve_blocks(decode_safely(norm, fake), means, known, cfg.factor, norm)
+    return norm.encode(fixed.where(known > 0, truth))
 
 
 class Fork(torch.autograd.Function):
@@ -454,78 +768,96 @@ class Fork(torch.autograd.Function):
     def backward(ctx: Any, content: Tensor, adversarial: Tensor) -> tuple[Tensor, None, None]:
         if ctx.balance:
             axes = tuple(range(1, content.ndim))
-            a, b = (torch.linalg.vector_norm(g, 2, axes, True) for g in (content, adversarial))
-            adversarial = adversarial / b.clamp(min=1e-30) * a
+            wanted = torch.linalg.vector_norm(content, dim=axes, keepdim=True)
+            actual = torch.linalg.vector_norm(adversarial, dim=axes, keepdim=True)
+            adversarial = adversarial / actual.clamp(min=1e-30) * wanted
         return content + ctx.weight * adversarial, None, None
 
 
-# The model and the way to call it (in training, through DDP); and the same for the discriminator.
-Networks = tuple[Emulator, Callable[..., Tensor], Discriminator | None, Any]
-# The first release's name for them.
-Players = collections.namedtuple("Players", "model generate critic judge", defaults=[None, None])
+class Networks(NamedTuple):
+    """Each network, and the way to call it: in training, through DDP."""
+
+    model: Emulator
+    forward: Callable[..., Tensor]
+    discriminator: Discriminator | None = None
+    discriminate: Callable[..., Tensor] | None = None
 
 
-def two_members(cfg: Settings, model: Emulator, x: Tensor, batch: Batch) -> tuple[Any, ...]:
-    """The model's input and keywords for each sample twice, with other noise the second time."""
-    streams = common.generators(batch.seeds, x.device)
-    given, noise = x.tensor_split([model.inputs], dim=1)
-    other = noise.flip(list(range(2, x.ndim)))  # reversed, it is another draw for each cell
-    if cfg.criterion == "CRPS":  # but not for an area; this one is uniform too, with variance 1
+def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Tensor]:
+    """The output for each sample; with noise, two of them."""
+    if not networks.model.noises:
+        return [networks.forward(batch.x, batch.wraps, batch.context, None)]
+    count = len(batch.x)
+    streams = generators(batch.seeds, batch.x.device)
+    given, noise = batch.x.tensor_split([networks.model.inputs], dim=1)
+    if cfg.criterion == "CRPS":  # fresh, and uniform with variance 1 like the first
         other = math.sqrt(3) * (noise_like(noise, streams) / math.sqrt(2)).erf()
-    keys: dict[str, Any] = batch.context.to(x.device).repeat(2).as_keyword(x.device)
+    else:  # these criteria see only cells, for which the reversed noise is another draw
+        other = noise.flip(list(range(2, noise.ndim)))
+    draws = None
     if cfg.noise_numbers:
-        draws = noise_like(x.new_empty(len(x), 2, cfg.noise_numbers), streams)
-        keys["draws"] = torch.cat(draws.unbind(1))
-    return torch.cat([x, torch.cat([given, other], dim=1)]), keys
+        pairs = noise_like(noise.new_empty(count, 2, cfg.noise_numbers), streams)
+        draws = torch.cat(pairs.unbind(1))
+    x = torch.cat([batch.x, torch.cat([given, other], dim=1)])
+    context = select_samples(batch.context, [*range(count)] * 2)
+    return networks.forward(x, batch.wraps, context, draws).split(count)
 
 
-def crps(norm: Normalization, fields: Tensor, known: Tensor, guess: Tensor, scale: Any) -> Tensor:
+def crps(
+    norm: Normalization, fields: Tensor, known: Tensor, guess: Tensor, scale: Tensor
+) -> Tensor:
     """The fair CRPS of two members, from (3, B, C, *grid) with the truth last.
 
     Cells alone would leave areas uncalibrated and detail smooth, so blocks and spectra count too.
     A log variable is scored in physical units as well, where its extremes count.
     """
     views = [fields - guess]
-    if norm.log.any():
-        physical = norm.decode_safely(fields) - norm.decode_safely(guess)
-        views.append(physical / common.beside(fields, norm.unit))
-    total: Any = 0
+    if norm.has_log:
+        physical = decode_safely(norm, fields) - decode_safely(norm, guess)
+        views.append(physical / beside(fields, physical_unit(norm)))
+    total = fields.new_zeros(())
     for view in views:
-        for name, (a, b, y) in common.summaries(view / scale, known).items():
+        for name, (a, b, y) in summaries(view / scale, known).items():
             total = total + SCORED[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
     return total / len(views)
 
 
-def eulerian_error(cfg: Settings, model: Emulator, fake: Tensor, real: Tensor) -> Tensor:
-    """The squared error of the density, if the first channels are a displacement."""
-    moves = (model.norms["data"].decode(y)[:, : cfg.ndim] / cfg.eulerian for y in (fake, real))
-    density, true_density = map(common.cloud_in_cell, moves)
-    return (density - true_density).square().flatten(1).mean(1)
+def cloud_in_cell(displacement: Tensor) -> Tensor:
+    """(B, cells): the density over its mean, of particles moved by (B, ndim, *grid) cells."""
+    grid = displacement.shape[2:]
+    lines = [torch.arange(side, device=displacement.device) for side in grid]
+    position = (displacement + torch.stack(torch.meshgrid(*lines, indexing="ij"))).flatten(2)
+    below = position.floor().detach()
+    shares = (1 + below - position, position - below)
+    density = torch.zeros_like(position[:, 0])
+    for corner in itertools.product((0, 1), repeat=len(grid)):
+        node = torch.zeros_like(density, dtype=torch.int64)
+        mass = torch.ones_like(density)
+        for axis, (side, upper) in enumerate(zip(grid, corner, strict=True)):
+            node = node * side + (below[:, axis].long() + upper) % side
+            mass = mass * shares[upper][:, axis]
+        density = density.scatter_add(1, node, mass)
+    return density
 
 
-def field_losses(
-    cfg: Settings, players: Networks, batch: Batch, device: torch.device
-) -> dict[str, Tensor]:
+def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
     """Each term for each sample. The gradient of their sum trains each network on its own terms.
 
     Distances are in units of the guess's error, so the content loss, `loss`, starts near 1. With
     noise it scores two members, and credits their distance so as not to punish a fair spread: it is
     then their CRPS, or under MSELoss nearly the squared error of the ensemble's mean.
     """
-    model, forward, discriminator, discriminate = players
-    x = batch.x.to(device, non_blocking=True)
-    y = batch.y.to(device, non_blocking=True)
-    known = (~y.isnan()).float()
-    real = y.nan_to_num()
-    context = batch.context.to(device)
-    x, keys = two_members(cfg, model, x, batch) if model.noises else (x, context.as_keyword(device))
-    members: Any = forward(x, batch.wraps, **keys).split(len(y))
+    model, _, discriminator, discriminate = networks
+    norm = model.norms["data"]
+    known = (~batch.y.isnan()).float()
+    real = batch.y.nan_to_num()
+    members = draw_members(cfg, networks, batch)
     if cfg.conserve:
-        members = [conserved(cfg.factor, model.norms["data"], m, real, known) for m in members]
-    fakes = torch.stack(members, dim=1)
-    given = centre(x[: len(y), : model.inputs], y.shape[2:])
-    guess = model.guess(given, y.shape[2:], context.parameters)
-    *_, scale = model.trend(context.parameters)
+        members = [conserved(cfg, norm, member, real, known) for member in members]
+    fakes = torch.stack(list(members), dim=1)
+    given = centre(batch.x[:, : model.inputs], real.shape[2:])
+    guess = model.guess(given, real.shape[2:], batch.context.parameters)
+    *_, scale = model.trend(batch.context.parameters)
 
     def distance(a: Tensor, b: Tensor) -> Tensor:
         errors = getattr(nn, cfg.criterion)(reduction="none")(a / scale, b / scale)
@@ -533,16 +865,18 @@ def field_losses(
 
     def content(members: Tensor) -> Tensor:
         if cfg.eulerian:  # log(Lagrangian³ Eulerian), as in map2map
-            density_error = eulerian_error(cfg, model, members[:, 0] * known, real)
+            fake = members[:, 0] * known
+            moves = [norm.decode(y)[:, : cfg.ndim] / cfg.eulerian for y in (fake, real)]
+            density_error = (cloud_in_cell(moves[0]) - cloud_in_cell(moves[1])).square().mean(1)
             return 3 * (distance(members[:, 0], real) + 1e-12).log() + (density_error + 1e-12).log()
         if not model.noises:
             return distance(members[:, 0], real)
         a, b = members.unbind(1)
         if cfg.criterion == "CRPS":
-            return crps(model.norms["data"], torch.stack([a, b, real]), known, guess, scale)
+            return crps(norm, torch.stack([a, b, real]), known, guess, scale)
         return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
 
-    if discriminator is None:
+    if not (discriminator and discriminate):
         return {"loss": content(fakes)}
 
     def shown(field: Tensor) -> Tensor:
@@ -567,92 +901,136 @@ def field_losses(
     }
 
 
-# Training
+# The launch and the optimizer
 
 
-class Examples(common.MarginLoader):
-    """The training or validation set: crops of the target, and of the input with its margin."""
+class Job(NamedTuple):
+    """This process's place in the launch."""
 
-    def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        super().__init__(cfg, fields, norms, stride(cfg), margin(cfg))
+    rank: int
+    world_size: int
+    device: torch.device
 
-    def spread_out(self) -> Array:
-        return common.spread_out(len(self), 32)
-
-    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
-        """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        arrays, context, _, seeds = self.draw(step, positions)
-        x, y = common.to_tensors(arrays, pin)
-        return Batch(x, y, self.wraps, context, seeds)
-
-    read = common.MarginLoader.sample
+    def share(self, count: int, most: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `most`."""
+        mine = range(self.rank, count, self.world_size)
+        return [mine[start : start + most] for start in range(0, len(mine), most)]
 
 
-def load_data(
-    cfg: Settings, saved: dict[str, Any], parent: dict[str, Any]
-) -> tuple[Examples, Examples | None]:
-    """A model that starts from a `parent` keeps its scales."""
-    train = open_pairs(cfg, "train", {})
-    validated = cfg.valid_data is not None or cfg.valid_input is not None
-    valid = open_pairs(cfg, "valid", train) if validated else {}
-    require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
-    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    needs_noise = cfg.criterion == "CRPS" or cfg.noise_numbers
-    require(cfg.noisy or not needs_noise, "criterion=CRPS and noise_numbers need noise_channels")
-    moves = tuple(range(cfg.ndim)) in cfg.vectors and not cfg.noisy
-    require(moves or not cfg.eulerian, "eulerian needs no noise, and the first channels a vector")
-    keys = (*MODEL_KEYS, *DISCRIMINATOR_KEYS, "optimizer")
-    norms = common.normalize(cfg, keys, train, valid, saved, parent=parent)
-    examples = Examples(cfg, train, norms)
-    examples.input_noise = cfg.input_noise
-    return examples, Examples(cfg, valid, norms) if valid else None
+def claim_device(cfg: Settings) -> torch.device:
+    """This rank's GPU, or the CPU."""
+    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    needed = ranks * (1 + cfg.workers) if gpus else ranks
+    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
+        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
+    if not gpus and cfg.device != "cuda":
+        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
+            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
+        return torch.device("cpu")
+    require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
+        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
+        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    return device
 
 
 def join_job(cfg: Settings, training: bool) -> Job:
     """Join torchrun's process group, or make one of one, unless this process is in one already."""
-    device = common.claim_device(cfg)
+    torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
+    device = claim_device(cfg)
+    torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
     if not dist.is_initialized():
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-        store, rank, ranks = common.rendezvous(timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
+        if dist.is_torchelastic_launched():
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
+            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device)
+
+
+def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its sums after a launch's first step. In a fixed order, a resume is exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
+
+
+def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataParallel:
+    ddp = DistributedDataParallel(network, gradient_as_bucket_view=True)
+    if job.device.type == "cpu" and job.world_size > 2:
+        ddp.register_comm_hook(None, average_in_rank_order)
+    return maybe_compile(cfg, job, ddp)
+
+
+def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
+    if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    # By default the backward pass would be compiled under autocast, fp32 regions and all.
+    torch._functorch.config.backward_pass_autocast = "off"
+    return cast(Network, torch.compile(network, dynamic=False))
+
+
+def compute_dtype(cfg: Settings, device: torch.device) -> torch.dtype:
+    if cfg.precision != "auto":
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[cfg.precision]
+    if device.type == "cuda":
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # without AMX, Intel's bf16 is slower than its fp32; only AMD has SSE4a
+        cpu = torch.cpu.get_capabilities()
+        native = torch.cpu._is_avx512_bf16_supported()
+        fast_bf16 = native and bool(cpu.get("amx_bf16") or cpu.get("sse4a"))
+    return torch.bfloat16 if fast_bf16 else torch.float32
+
+
+def autocast(cfg: Settings, device: torch.device) -> torch.autocast:
+    dtype = compute_dtype(cfg, device)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+    """Orthogonalized momentum for the `hidden` weights, and AdamW for the others.
 
     The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
     """
 
+    hidden: Sequence[nn.Parameter] = ()
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
-        for name, weight in zip(group["param_names"], group["params"], strict=True):
-            outer = weight.ndim < 2 or re.search("stem|head|embed|modulation|static", name)
-            if weight.grad is not None and not outer:
-                alike[weight.shape].append(weight)
-        for weights in alike.values():
-            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
-            updates = orthogonalize(torch.stack(directions).flatten(2))
+        momentum = group["betas"][0]
+        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for weight in self.hidden:
+            if weight.grad is not None:
+                if not self.state[weight]:
+                    self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
+                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
+                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
+                weight.grad = None  # so that AdamW passes it by
+        for pairs in by_shape.values():
+            weights, nesterov_directions = zip(*pairs, strict=True)
+            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
             size = 0.2 * math.sqrt(max(updates.shape[1:]))
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
-                weight.grad = None  # so that AdamW passes it by
         super().step()
-
-    def look_ahead(self, weight: Any, decay: float) -> Tensor:
-        """Nesterov's momentum."""
-        if not self.state[weight]:
-            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
-        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    """Bring the singular values of each near 1, by five Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
@@ -663,226 +1041,998 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
-def make_optimizer(cfg: Settings, model: nn.Module, critic: nn.Module | None) -> Any:
-    """One group of weights for each network, with the options that this optimizer has."""
-    groups = [
-        {"params": model.named_parameters(), "peak": cfg.lr, "weight_decay": cfg.weight_decay}
-    ]
-    if critic:  # the discriminator
+def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
+    outer = set(nn.ModuleList(outer_layers).parameters())
+    return [weight for weight in network.parameters() if weight.ndim > 1 and weight not in outer]
+
+
+def make_optimizer(
+    cfg: Settings, model: Emulator, discriminator: Discriminator | None
+) -> torch.optim.Optimizer:
+    """One group of weights for each network. Under Muon, a discriminator is trained by AdamW."""
+    groups = [{"params": model.parameters(), "peak": cfg.lr, "weight_decay": cfg.weight_decay}]
+    if discriminator:
         decay = cfg.weight_decay if cfg.adv_weight_decay is None else cfg.adv_weight_decay
         peak = cfg.adv_lr or cfg.lr
-        groups.append({"params": critic.named_parameters(), "peak": peak, "weight_decay": decay})
-    kind: Any = Muon if cfg.optimizer == "Muon" else getattr(torch.optim, cfg.optimizer)
-    offered = {"betas": cfg.betas, "momentum": cfg.betas[0], "alpha": cfg.betas[1], "fused": True}
+        groups.append({"params": discriminator.parameters(), "peak": peak, "weight_decay": decay})
+    kind = Muon if cfg.optimizer == "Muon" else getattr(torch.optim, cfg.optimizer)
+    offered: Json = {"betas": cfg.betas, "momentum": cfg.betas[0], "alpha": cfg.betas[1]}
+    offered["fused"] = True
     accepted = inspect.signature(kind).parameters
-    return kind(groups, **{key: value for key, value in offered.items() if key in accepted})
+    optimizer = kind(groups, **{key: value for key, value in offered.items() if key in accepted})
+    if isinstance(optimizer, Muon):
+        optimizer.hidden = hidden_weights(model.vnet, model.vnet.outer_layers)
+    return optimizer
 
 
-def schedule(cfg: Settings, progress: Progress) -> float:
+def schedule(cfg: Settings, step: int, cuts: int) -> float:
     """The learning rate over its peak: linear warm-up, times linear decay or the plateaus' cuts."""
-    step = progress.step
-    decay = cfg.plateau_factor**progress.cuts if cfg.schedule == "plateau" else 1 - step / cfg.steps
+    decay = cfg.plateau_factor**cuts if cfg.schedule == "plateau" else 1 - step / cfg.steps
     return min(1, (step + 1) / (cfg.warmup + 1)) * decay
 
 
+# The loop
+
+
+@dataclasses.dataclass
+class Progress:
+    """The loop's own state. It is saved, so that a resumed run logs what an unbroken one does."""
+
+    step: int = 0
+    samples_seen: int = 0
+    best: float = math.inf  # the lowest valid_loss
+    bad_steps: int = 0  # skipped in a row
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
+    stale: int = 0  # validations since the best, or since the last cut
+    cuts: int = 0  # of the learning rate
+
+    def watch_for_plateau(self, cfg: Settings, valid_loss: float) -> None:
+        self.stale = 0 if valid_loss < self.best else self.stale + 1
+        if cfg.schedule == "plateau" and self.stale > cfg.plateau_patience:
+            self.stale = 0
+            self.cuts += 1
+
+
+class StopRequest(contextlib.ExitStack):
+    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
+
+    def __init__(self, max_minutes: float | None) -> None:
+        super().__init__()
+        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self.signal = ""
+        self.marker: Path | None = None  # if set, a signal is noted there at once
+
+    def __bool__(self) -> bool:
+        return bool(self.signal) or time.monotonic() > self.deadline
+
+    def listen(self) -> None:
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                previous = signal.signal(number, self.note)
+                self.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+    def note(self, number: int, _: object) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        if self.marker:
+            self.mark(self.marker)
+
+    def mark(self, path: Path) -> None:
+        """Tell a job script that the work is saved but unfinished, and why."""
+        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
+
+
+class Trackers:
+    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
+
+    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
+        self.board = self.wandb = None
+        if "tensorboard" in cfg.trackers and job.rank == 0:
+            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
+            self.board = folder.enter_context(board)
+        if "wandb" in cfg.trackers and job.rank == 0:
+            if not (identity := folder.path / "wandb_id").exists():
+                common.write_atomically(identity, os.urandom(16).hex().encode())
+            name = folder.path.resolve().name
+            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
+            wandb = importlib.import_module("wandb")
+            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
+            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
+            self.wandb = folder.enter_context(run)
+
+    def log(self, step: int, line: dict[str, float]) -> None:
+        if self.board and line:
+            for name, value in line.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()  # or a kill would lose points from before the checkpoint
+        if self.wandb and line:
+            self.wandb.log({"step": step} | line)
+
+
+def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
+    """Each metric's sum over the ranks, and whether any would stop. A step's one wait is here."""
+    shared = torch.stack([*metrics.values(), torch.full_like(metrics["loss"], stop)])
+    if job.world_size > 1:
+        dist.all_reduce(shared)
+    *sums, stops = shared.tolist()
+    return dict(zip(metrics, sums, strict=True)), stops > 0
+
+
+class DivergenceCheck:
+    """A finite gradient can still wreck the weights, so they are tried before they are saved."""
+
+    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
+        self.trial = trial
+        self.folder = folder
+        self.first_loss = sum(trial().values())
+        self.first_step = folder.saved_step
+        self.failures = 0  # in a row
+
+    def passes(self, step: int, last_chance: bool) -> bool:
+        loss = sum(self.trial().values())
+        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
+        self.failures = self.failures + 1 if diverged else 0
+        if diverged:
+            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+            if last_chance or self.failures == MAX_BAD_STEPS:
+                self.give_up(f"{cause} at step {step}")
+            say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return not diverged
+
+    def give_up(self, cause: str) -> NoReturn:
+        kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
+        if not self.folder.saved_step:
+            kept = "no checkpoint was saved"
+        elif self.folder.saved_step == self.first_step and not self.first_loss < DIVERGED:
+            kept = f"{self.folder.latest} may itself have diverged: copy a snapshot over it"
+        raise InputError(f"{cause}; {kept}. Lower lr, or try precision=fp32")
+
+
 @torch.no_grad()
-def validate(cfg: Settings, job: Job, players: Networks, examples: Examples) -> dict[str, float]:
-    """The mean of each term of the loss."""
-    _, _, discriminator, _ = players
-    names = ["loss", *(["adv_generator", "adv_real", "adv_fake"] if discriminator else [])]
-    totals = torch.zeros(len(names), dtype=torch.float64, device=job.device)
-    for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
-        with job.autocast():
-            terms = field_losses(cfg, players, examples.batch(None, piece), job.device)
-        totals += torch.stack([terms[name].double().sum() for name in names])
-    dist.all_reduce(totals)
-    means = (totals / len(examples)).tolist()
-    return {f"valid_{name}": mean for name, mean in zip(names, means, strict=True)}
+def mean_losses(
+    cfg: Settings, job: Job, losses: Callable[[Batch], Losses], data: "Examples", step: int | None
+) -> dict[str, float]:
+    """Each term's mean over a step's global batch, or over all the `data` if `step` is None."""
+    count = len(data) if step is None else cfg.batch_size
+    sums: dict[str, float] = collections.defaultdict(float)
+    for piece in job.share(count, cfg.micro_batch or math.ceil(cfg.batch_size / job.world_size)):
+        batch = data.batch(step, piece)
+        with autocast(cfg, job.device):
+            for name, values in losses(batch).items():
+                sums[name] += values.double().sum().item()
+    ranks = [sums] * job.world_size
+    dist.all_gather_object(ranks, sums)
+    return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
 
 
-def build_networks(cfg: Settings, examples: Examples, saved: Any, parent: Any) -> tuple[Any, Any]:
-    for network in (Emulator, Discriminator) if cfg.adversarial else (Emulator,):
-        common.require_room_for(network, cfg, examples.norms)
+def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
+    """The means since the log's last line, from when the time is counted too."""
+    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
+    seconds = time.monotonic() - since
+    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
+    line["data_wait_share"] = sum(waits) / seconds
+    progress.losses.clear()
+    waits.clear()
+    return line
+
+
+def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
+    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
+    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    fix = "restore it or use a new run_dir"
+    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
+    if cfg.batch_size < job.world_size:
+        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
+    for name in cfg.trackers:
+        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
+    parent = {}
+    if cfg.init_from and not saved:
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        before = common.restore(Settings, parent["config"]).values()
+        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
+        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+    return cfg, saved, parent
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
+        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+
+
+def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    """For `init_from`. New layers stay as they are, and new inputs get weights of 0."""
+    state = network.state_dict()
+    for name, old in weights.items():
+        own = state.get(name, old)
+        if own.ndim == 2 and len(own) == len(old) and own.shape[1] > old.shape[1]:
+            state[name] = F.pad(old, (0, own.shape[1] - old.shape[1]))
+        elif own.shape == old.shape or name not in ("static", "trends"):  # of another data set
+            state[name] = old
+    load_weights(network, state)
+
+
+def build_networks(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> tuple[Emulator, Discriminator | None]:
+    kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
+    with torch.device("meta"):  # count the weights before any is allocated
+        size = sum(x.nbytes for kind in kinds for x in kind(cfg, train_set.norms).parameters())
+    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
+    common.require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
-    model = Emulator(cfg, examples.norms)
-    discriminator = Discriminator(cfg, examples.norms) if cfg.adversarial else None
-    check_tiles(model, cfg.tile)
-    if parent:
-        common.inherit_weights(model, parent["ema"])
-        model.wake_inputs(examples, common.norms_in(parent)["input"])
-        alike = all(parent["config"].get(key) == getattr(cfg, key) for key in DISCRIMINATOR_KEYS)
-        if discriminator and alike:
-            common.load_weights(discriminator, parent["discriminator"])
-    elif not saved:
-        model.fit_whitening(examples)
-        model.fit_guess(cfg, examples)
-    if "parameters" in examples.norms and not saved:
-        model.fit_trends(examples)
-    if not (any(cfg.wraps) or "static" in examples.norms or cfg.static_channels):
+    model = Emulator(cfg, train_set.norms).to(job.device)
+    discriminator = Discriminator(cfg, train_set.norms).to(job.device) if cfg.adversarial else None
+    model.check_tiles(cfg.tile)
+    if saved:
+        load_weights(model, saved["model"])
+    elif parent:
+        inherit_weights(model, parent["ema"])
+        model.zero_new_inputs(train_set, common.norms_in(parent)["input"])
+    else:
+        model.fit_whitening(train_set)
+        model.fit_guess(train_set)
+    if "parameters" in train_set.norms and not saved:
+        model.fit_trends(train_set)
+    if discriminator and (earlier := saved or parent):
+        before = common.restore(Settings, earlier["config"]).values(DISCRIMINATOR_KEYS)
+        if before == cfg.values(DISCRIMINATOR_KEYS):
+            load_weights(discriminator, earlier["discriminator"])
+    if not (any(cfg.wraps) or "static" in train_set.norms or cfg.static_channels):
         say("the network cannot tell where a cell is; if edges or places matter, set static")
-    say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {examples.size}")
+    say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {train_set.shuffler.size}")
     if cfg.factor > 1:
         say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
     return model, discriminator
 
 
-def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
-    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
-    run = common.Run(cfg, job, given, Progress)
-    cfg = run.cfg
-    examples, held_out = load_data(cfg, run.saved, run.parent)
-    model, discriminator = build_networks(cfg, examples, run.saved, run.parent)
-    modules = [each.to(job.device) for each in (model, discriminator) if each]
-    ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
-    if job.device.type == "cpu" and job.ranks > 2:
-        for ddp in ddps:
-            ddp.register_comm_hook(None, average_in_rank_order)
-    compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    calls = [common.compile_network(ddp) if compiled else ddp for ddp in ddps]
-    optimizer = make_optimizer(cfg, model, discriminator)
-    scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
-    ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    state["discriminator"] = discriminator or {}
-    plain = (model, model, discriminator, discriminator)
-    trial = functools.partial(field_losses, cfg, plain, device=job.device)
+def validate(cfg: Settings, job: Job, networks: Networks, valid_set: "Examples") -> Json:
+    losses = mean_losses(cfg, job, functools.partial(field_losses, cfg, networks), valid_set, None)
+    return {f"valid_{name}": mean for name, mean in losses.items()}
 
-    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
-        for batches in run.batches():
-            share = schedule(cfg, Progress(run.place, cuts=run.progress.cuts))
+
+def train(cfg: Settings, job: Job) -> None:
+    """Start the run in `run_dir`, or resume it."""
+    stop = StopRequest(cfg.max_minutes)
+    with common.RunFolder(cfg.run_dir) as folder, stop:
+        cfg, saved, parent = open_run(cfg, job, folder.latest)
+        if cfg.criterion == "auto":
+            cfg.criterion = "CRPS" if cfg.noisy else "MSELoss"
+        train_set, valid_set = load_data(cfg, job.device, saved, parent)
+        model, discriminator = build_networks(cfg, job, train_set, saved, parent)
+        ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
+        optimizer = make_optimizer(cfg, model, discriminator)
+        dtype = compute_dtype(cfg, job.device)
+        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
+        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        names = [name for name, _ in model.named_parameters()]
+        progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
+            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
+            ema.num_updates = saved["ema_updates"]
+        del saved, parent
+
+        def training_state() -> Checkpoint:
+            return dataclasses.asdict(progress) | {
+                "model": model.state_dict(),
+                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
+                "ema_updates": ema.num_updates,
+                "optimizer": optimizer.state_dict()["state"],
+                "scaler": scaler.state_dict(),
+                "discriminator": discriminator.state_dict() if discriminator else {},
+            }
+
+        def read_batches(step: int) -> list[Batch]:
+            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+            return [train_set.batch(step, piece) for piece in pieces]
+
+        steps = range(progress.step, cfg.steps)  # on the schedule
+        if cfg.samples:  # batch_size may have changed along the way
+            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
+            steps = range(cfg.steps - left, cfg.steps)
+        if not steps:
+            return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
+        weights = sum(weight.numel() for weight in model.parameters())
+        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
+        verb = "resuming" if progress.step else "starting"
+        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
+        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        trackers = Trackers(cfg, job, folder)
+        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
+            earlier = common.load_checkpoint(best, SCRIPT)
+            if cfg.schedule != "plateau" or earlier["step"] <= progress.step:  # or cuts would move
+                averaged = averaged_model(earlier, job.device)
+                scores = validate(cfg, job, Networks(averaged, averaged), valid_set)
+                progress.best = scores["valid_loss"]
+        unwrapped = Networks(model, model, discriminator, discriminator)
+        trial_losses = functools.partial(field_losses, cfg, unwrapped)
+        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
+        divergence = DivergenceCheck(trial, folder)
+        reader = common.prefetch(read_batches, steps, cfg.workers)
+        bar = common.progress_bar("training", steps, progress.step)
+        waits = []
+        since = time.monotonic()
+        stop.listen()
+
+        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
+            waits.append(waited)
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * share
-            active = discriminator if run.step >= cfg.adv_start else None
-            networks = (model, calls[0], active, calls[-1])
-            loss = torch.zeros((), device=job.device)
+                group["lr"] = group["peak"] * schedule(cfg, schedule_step, progress.cuts)
+            adversary = discriminator if progress.step >= cfg.adv_start else None
+            networks = Networks(model, ddps[0], adversary, ddps[-1])
+            totals: Losses = {}
             for batch in batches:
-                sharing = batch is batches[-1] and job.ranks > 1
+                sync_gradients = batch is batches[-1] and job.world_size > 1
                 with contextlib.ExitStack() as accumulating:
-                    for ddp in () if sharing else ddps:
-                        accumulating.enter_context(ddp.no_sync())
-                    with job.autocast():
-                        terms = field_losses(cfg, networks, batch, job.device)
-                    part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
-                    scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
-                loss = loss + part.detach()
+                    if not sync_gradients:
+                        for ddp in ddps:
+                            accumulating.enter_context(ddp.no_sync())
+                    with autocast(cfg, job.device):
+                        losses = field_losses(cfg, networks, batch)
+                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+                for name, mean in zip(losses, means.detach(), strict=True):
+                    totals[name] = totals.get(name, 0) + mean
             scaler.unscale_(optimizer)
-            limit = cfg.grad_clip or math.inf
-            norms = {"grad_norm": nn.utils.clip_grad_norm_(model.parameters(), limit)}
-            if active:
-                norms["adv_grad_norm"] = nn.utils.clip_grad_norm_(active.parameters(), limit)
+            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            totals["grad_norm"] = grad_norm / job.world_size
+            if adversary:
+                grad_norm = clip_grad_norm_(adversary.parameters(), cfg.grad_clip or math.inf)
+                totals["adv_grad_norm"] = grad_norm / job.world_size
 
-            finite = run.agree(dict(zip(terms, loss, strict=True)), norms)  # the one wait in a step
-            if finite:
+            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
+            step = progress.step = progress.step + 1
+            progress.samples_seen += cfg.batch_size
+            if math.isfinite(sum(metrics.values())):
                 scaler.step(optimizer)
                 ema.update()
-                if active:
-                    active.iterate()
+                if adversary:
+                    adversary.iterate()
+                progress.bad_steps = 0
+                for name, value in metrics.items():
+                    progress.losses.setdefault(name, []).append(value)
+            else:
+                progress.bad_steps += 1
+                say(f"step {step}: skipped, as the gradient is not finite")
+                if progress.bad_steps >= MAX_BAD_STEPS:
+                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
             scaler.update()
             optimizer.zero_grad()
 
-            scores = {}
-            if held_out and run.due(cfg.valid_every):
+            last = schedule_step == steps[-1]
+            line = {}
+            if step % cfg.log_every == 0 or last:
+                line = summarize(cfg, progress, waits, since)
+                line["lr"] = optimizer.param_groups[0]["lr"]
+                since = time.monotonic()
+            if valid_set and (step % cfg.valid_every == 0 or last):
+                unwrapped = Networks(model, model, adversary, adversary)
                 with ema.average_parameters():
-                    scores = validate(cfg, job, (model, model, active, active), held_out)
-                run.progress.watch_for_plateau(cfg, scores["valid_loss"])
-            run.finish_step(scores)  # logs and saves when due
+                    line |= validate(cfg, job, unwrapped, valid_set)
+                progress.watch_for_plateau(cfg, line["valid_loss"])
+            folder.log(step, line)
+            trackers.log(step, line)
+
+            valid_loss = line.get("valid_loss", math.inf)
+            files = ["best.pt"] if valid_loss < progress.best else []
+            if cfg.snapshot_every and step % cfg.snapshot_every == 0:
+                files.append(f"snapshot_{step:07d}.pt")
+            due = step % cfg.checkpoint_every == 0 or divergence.failures
+            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+                files.append("checkpoint.pt")
+            if files and divergence.passes(step, last_chance=last or stopping):
+                progress.best = min(progress.best, valid_loss)
+                for name in files:
+                    folder.save(name, training_state())
+            if stopping:
+                break
+        if last:
+            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
+            say(f"finished at step {step}: {folder.latest}")
+        else:
+            common.on_first_rank(stop.mark, folder.path / "stopped")
+            say(f"stopped at step {step}; the same command resumes")
 
 
-# Sampling
+# The data
 
 
-def predict_strip(
+def open_static(source: Source, grid: tuple[int, ...], wraps: Wraps) -> Fields:
+    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
+    if str(source) == "coordinates":
+        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
+        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
+        axes = zip(lines, circles, wraps, strict=True)
+        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
+    maps = Fields("static", source, len(grid))
+    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
+        maps = Fields("static", source, len(grid), len(maps) * len(maps.parts))
+    require((len(maps), maps.grid) == (1, grid), f"static is {maps.shape}; give (C, *{grid})")
+    return maps
+
+
+def read_context(table: Fields | None, norms: Norms, device: torch.device) -> Context:
+    """The parameters of all the samples, and the static maps."""
+    parameters = static = None
+    if table:
+        rows = torch.stack([table.read(row) for row in range(len(table))])
+        parameters = norms["parameters"].encode(rows)[..., 0].to(device)
+    if "static" in norms:
+        static = norms["static"].encode(cast(Tensor, norms["static"].maps)).nan_to_num().to(device)
+    return Context(parameters, static)
+
+
+def places_of(crop: Crop, grid: Sequence[int], device: torch.device) -> Tensor:
+    """(*sides): the flat index in the `grid` of each cell of a crop, under its symmetry."""
+    places = torch.zeros((), dtype=torch.int64, device=device)
+    for along, side in zip(crop.cells, grid, strict=True):
+        places = places[..., None] * side + to_device(along, device)
+    return crop.apply_symmetry(places)
+
+
+def inherit_norms(norms: Norms, parent: Norms) -> None:
+    """For `init_from`: take the parent's means and deviations. Parameters and maps may be added."""
+    for role in sorted({*parent, *norms}):
+        before = count_channels(parent, role)
+        now = count_channels(norms, role)
+        if now < before or (now > before and role not in ("parameters", "static")):
+            raise InputError(f"{role} has {now} channels, and had {before} in init_from; match it")
+        if before:
+            old = parent[role]
+            norm = norms[role]
+            common.require_alike(old.about, norm.about, "channels")
+            mean = norm.mean[:before]
+            shift = (mean - old.mean) * ~mean.isclose(old.mean)
+            # A channel that was constant for the parent needs a deviation.
+            norm.std[:before] = old.std.where(old.std > 0, norm.std[:before].hypot(shift))
+            norm.mean[:before] = old.mean
+    if not norms["data"].std.equal(parent["data"].std):
+        raise InputError("a target was constant for the model of init_from; drop init_from")
+
+
+def mix(x: Tensor, weights: list[float]) -> Tensor:
+    """The weighted sum over the first axis."""
+    return x[0] if len(x) == 1 else sum(map(torch.mul, x, weights), torch.zeros_like(x[0]))
+
+
+def interpolate_cells(
+    read: Callable[[Cells], Tensor], places: Cells, grid: Sequence[int], wraps: Wraps
+) -> Tensor:
+    """(..., *sides): linear interpolation at fractional `places` of the `grid` that `read` reads.
+
+    Places beyond the grid wrap around a periodic axis, and take the edge's value on any other.
+    """
+    needed = []
+    stencils = []
+    for along, side, wrap in zip(places, grid, wraps, strict=True):
+        nearest = np.ceil(along - 0.5).astype(int)
+        pair = np.stack([nearest, nearest + np.sign(along - nearest).astype(int)])
+        pair = pair % side if wrap else pair.clip(0, side - 1)
+        cells, index = np.unique(pair, return_inverse=True)
+        needed.append(cells)
+        stencils.append((index.reshape(2, -1), abs(along - nearest).astype(np.float32)))
+    x = read(needed)
+    for axis, (index, weight) in enumerate(stencils, start=-len(grid)):
+        own, neighbour = to_device(index, x.device)
+        near = x.index_select(axis, own)
+        if weight.any():  # towards a missing neighbour it stays flat
+            slope = (x.index_select(axis, neighbour) - near).nan_to_num()
+            near = near + slope * to_device(weight, x.device).view(-1, *[1] * (-1 - axis))
+        x = near
+    return x
+
+
+def require_refines(fine: Fields, coarse: Fields, factor: int) -> None:
+    if fine.grid != tuple(side * factor for side in coarse.grid):
+        grids = f"{coarse.locate(0)} has the grid {coarse.grid}, and {fine.name} {fine.grid}"
+        raise InputError(f"pairs must agree; {grids}, whose sides must be {factor} times as long")
+
+
+def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.device) -> Tensor:
+    """(seeds, *sides): random integers (SplitMix64) that are the same for a cell in any tile."""
+
+    def shifted(z: Tensor, by: int) -> Tensor:  # as if it were unsigned
+        return z >> by & (1 << 64 - by) - 1
+
+    z = to_device(seeds, device)
+    for along in cells:
+        z = z[..., None] + to_device(along, device) * (0x9E3779B97F4A7C15 - 2**64)
+        z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+        z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
+    return shifted(z, 64 - bits).float()
+
+
+def uniform_noise(
+    seeds: Sequence[int], channels: int, cells: Cells, device: torch.device
+) -> Tensor:
+    """(seeds, channels, *sides): white, with variance 1. Trained models need it uniform."""
+    return (hash_cells(seeds, [np.arange(channels), *cells], 24, device) / 2**24 - 0.5) * 12**0.5
+
+
+def read_input(
     cfg: Settings,
-    job: Job,
-    model: Emulator,
-    read: Callable[..., Any],
-    spans: list[list[range]],
-    grid: list[int],
-    context: Callable[..., Context] = lambda cells: NO_CONTEXT,
-    draws: Tensor | None = None,
-) -> Any:
-    """Join the tiles along the last axis. `spans` holds each tile's cells, for each axis."""
-    tiles = []
-    for span in spans:
-        sizes = [math.ceil(len(own) / stride(cfg)) * stride(cfg) for own in span]
-        axes = zip(span, sizes, grid, cfg.wraps, strict=True)
-        wraps = tuple(wrap and len(own) == size == side for own, size, side, wrap in axes)
-        cells = [own.start + np.arange(size) for own, size in zip(span, sizes, strict=True)]
-        cells = common.widen(cells, margin(cfg), wraps)
-        given = read(cells)
-        x = torch.as_tensor(given, device=job.device)[None]
-        with job.autocast():
-            y = model(x.masked_fill(x.isnan(), 0), wraps, context(cells).to(job.device), draws)
-        common.require_all(y.isfinite(), "the output is not finite; try precision=fp32")
-        y = y.masked_fill(centre(x, sizes)[:, : model.inputs].isnan().all(1), math.nan)
-        tiles.append(y[0, :, *[slice(len(own)) for own in span]])
-    strip = torch.cat(tiles, dim=-1)
-    return strip.to(given.device) if isinstance(given, Tensor) else strip.numpy(force=True)
+    fields: Fields,
+    norms: Norms,
+    rows: Sequence[int],
+    seeds: Sequence[int],
+    cells: Cells,
+    device: torch.device,
+    input_noise: float = 0.0,
+) -> Tensor:
+    """(rows, inputs + noises, *sides): the normalized input at some cells of the target's grid."""
+
+    def read(own: Cells) -> Tensor:
+        x = norms["input"].encode(torch.stack([fields.read(row, own, device) for row in rows]))
+        if input_noise:
+            other_seeds = [seed ^ 1 for seed in seeds]
+            x = x + input_noise * uniform_noise(other_seeds, fields.channels, own, device)
+        return x
+
+    origin = 0 if cfg.alignment == "corner" else (cfg.factor - 1) / 2  # of the first coarse point
+    x = interpolate_cells(read, [(x - origin) / cfg.factor for x in cells], fields.grid, cfg.wraps)
+    if noises := count_noises(cfg, norms):
+        axes = zip(cells, fields.grid, cfg.wraps, strict=True)
+        fine = [along % (side * cfg.factor) if wrap else along for along, side, wrap in axes]
+        x = torch.cat([x, uniform_noise(seeds, noises, fine, device)], dim=1)
+    return x
 
 
-def check_tiles(model: Emulator, needed: object) -> None:
-    """Refuse a changed network that its tiles would not reproduce."""
-    fix = "Give no convolution padding and normalize each cell alone. For a kernel of side 2n + 1, "
-    fix += "first pad with WrapAround.apply(x, wraps, n), and count its n cells in margin()"
-    side = math.lcm(2 * stride(model.cfg), model.cfg.factor)
-    common.check_tiles(generate, model, "input", side // model.cfg.factor, side // 2, needed, fix)
+def add_margin(cfg: Settings, cells: Cells, wraps: Wraps) -> Cells:
+    """At both ends of the runs of cells that do not wrap around."""
+    extra = [0 if wrap else margin(cfg) for wrap in wraps]
+    return [np.arange(run[0] - n, run[-1] + 1 + n) for run, n in zip(cells, extra, strict=True)]
 
 
-def emulate(model: Emulator, call: common.Prediction) -> None:
+def fold(cells: Cells, grid: Sequence[int], wraps: Wraps) -> Cells:
+    """Cells beyond the grid wrap around a periodic axis, and are the edge's on any other."""
+    axes = zip(cells, grid, wraps, strict=True)
+    return [along % side if wrap else along.clip(0, side - 1) for along, side, wrap in axes]
+
+
+class BlockMeans(Fields):
+    """Other fields, coarsened over the cells that are known."""
+
+    def __init__(self, fine: Fields, factor: int) -> None:
+        if any(side % factor for side in fine.grid):
+            raise InputError(f"factor does not divide the grid {fine.grid} of {fine.name}; trim it")
+        vars(self).update(vars(fine))
+        self.fine = fine
+        self.factor = factor
+        self.name = f"{fine.name} in block means"
+        self.grid = tuple(side // factor for side in fine.grid)
+
+    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
+        fine = [np.add.outer(along * self.factor, range(self.factor)).ravel() for along in cells]
+        x = self.fine.read(row, fine, device)[None]
+        counts = block_sums((~x.isnan()).double(), self.factor)
+        return (block_sums(x.nan_to_num(), self.factor) / counts)[0]
+
+
+class Examples:
+    """The training or validation set: crops of the target, and of the input with its margin."""
+
+    def __init__(self, cfg: Settings, fields: Split, norms: Norms, device: torch.device) -> None:
+        self.cfg = cfg
+        self.fields = fields
+        self.norms = norms
+        self.device = device
+        self.context = read_context(fields.get("parameters"), norms, device)
+        self.rows = np.flatnonzero(~common.blank_rows(fields, norms)).tolist()
+        self.grid = fields["data"].grid
+        unit = math.lcm(stride(cfg), cfg.factor)
+        size = [math.ceil(min(side, cfg.crop or side) / unit) * unit for side in self.grid]
+        self.shuffler = Shuffler(len(self), [cfg.seed, common.ORDER], self.grid, size, cfg.wraps)
+        self.holed = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
+        self.input_noise = cfg.input_noise if fields["data"].name == "train_data" else 0.0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def mixture(self, step: int | None, position: int) -> tuple[list[int], list[float]]:
+        """The rows of the sample at a position, and their weights: one, or under `mixing` three.
+
+        The weights sum to 1, and so do their squares, so a mix has the data's mean and covariance.
+        """
+        if step is None:
+            return [self.rows[position]], [1.0]
+        visit = (step * self.cfg.batch_size + position) // self.cfg.crops_per_file
+        pick = self.shuffler.pick(visit)
+        rng = np.random.default_rng([self.cfg.seed, common.MIXING, step, position])
+        if len(self) < 3 or rng.random() >= self.cfg.mixing:
+            return [self.rows[pick]], [1.0]
+        others = (pick + 1 + rng.choice(len(self) - 1, 2, replace=False)) % len(self)
+        weights = (1 + 2 * np.cos(2 * np.pi * (rng.random() + np.arange(3) / 3))) / 3
+        return [self.rows[each] for each in (pick, *others)], weights.tolist()
+
+    def draw(
+        self, rows: list[int], weights: list[float], rng: np.random.Generator, augment: bool
+    ) -> tuple[Tensor, Tensor, Crop]:
+        """The input, 0 where missing; the target, NaN where it or the input is; and the crop."""
+        cfg = self.cfg
+        cells = [self.shuffler.cut(axis, rng, augment, cfg.factor) for axis in range(cfg.ndim)]
+        seeds = [int(rng.integers(2**62))] * len(rows)
+        signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
+        if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
+            cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
+        outer = add_margin(cfg, cells, self.shuffler.wraps)
+        crop = Crop(fold(outer, self.grid, cfg.wraps), signs, self.shuffler.swap_axes(rng, augment))
+
+        given = self.fields["input"]
+        x = read_input(cfg, given, self.norms, rows, seeds, outer, self.device, self.input_noise)
+        inner = [along % side for along, side in zip(cells, self.grid, strict=True)]
+        y = torch.stack([self.fields["data"].read(row, inner, self.device) for row in rows])
+        unseen = centre(x[:, : given.channels], y.shape[2:]).isnan().all(1, keepdim=True)
+        y = mix(self.norms["data"].encode(y).masked_fill(unseen, math.nan), weights)
+        for axis, along in enumerate(cells):  # what only fills the stride does not count
+            end = self.grid[axis] + (along[0] if cfg.wraps[axis] else 0)
+            y.swapaxes(0, axis + 1)[np.sum(along < end) :] = math.nan
+        x = crop.apply_symmetry(mix(x.nan_to_num(), weights), cfg.vectors_of_input)
+        return x, crop.apply_symmetry(y, cfg.vectors), crop
+
+    def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
+        """Some positions of a step's global batch, or of the whole set if `step` is None."""
+        cfg = self.cfg
+        inputs, targets, places, parameters, seeds = [], [], [], [], []
+        for position in positions:
+            rng = common.sample_rng(cfg.seed, step, position)
+            rows, weights = self.mixture(step, position)
+            for _ in range(CROP_TRIES):
+                x, y, crop = self.draw(rows, weights, rng, cfg.augment and step is not None)
+                if not (self.holed and y.isnan().all()):
+                    break
+            inputs.append(x)
+            targets.append(y)
+            seeds.append(int(rng.integers(2**63, size=2)[1]))  # the draw that stored runs took
+            if (table := select_samples(self.context, rows).parameters) is not None:
+                parameters.append(mix(table, weights))
+            if cfg.static_channels or self.context.static is not None:
+                places.append(places_of(crop, self.grid, self.device))
+        context = self.context._replace(parameters=torch.stack(parameters) if parameters else None)
+        context = context._replace(places=torch.stack(places) if places else None)
+        return Batch(torch.stack(inputs), torch.stack(targets), self.shuffler.wraps, context, seeds)
+
+
+def open_split(cfg: Settings, split: str, like: Split) -> Split:
+    """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
+    slack = 0.6 if cfg.alignment == "corner" else 0.1  # in cells, between the two grids' edges
+    fields = {}
+    for role in ("data", "input", "parameters"):
+        key = f"{split}_{role}"
+        if (source := getattr(cfg, key)) is None:
+            needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
+            require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
+            continue
+        require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
+        channels = like[role].channels if like else None
+        fields[role] = Fields(key, source, 1 if role == "parameters" else cfg.ndim, channels)
+        common.require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
+    if "input" not in fields:
+        fields["input"] = BlockMeans(fields["data"], cfg.factor)
+    require_refines(fields["data"], fields["input"], cfg.factor)
+    return fields
+
+
+def load_data(
+    cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
+) -> tuple[Examples, Examples | None]:
+    coarsened = cfg.train_input is None and cfg.factor > 1 and cfg.alignment == "centre"
+    require(coarsened or not cfg.conserve, "conserve needs a factor, and train_input=null")
+    require(coarsened or cfg.train_input is not None, "train_input is not set; give it a file")
+    train = open_split(cfg, "train", like={})
+    validated = cfg.valid_data is not None or cfg.valid_input is not None
+    valid = open_split(cfg, "valid", like=train) if validated else {}
+    require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
+    require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    if (cfg.criterion == "CRPS" or cfg.noise_numbers) and not cfg.noisy:
+        raise InputError("criterion=CRPS and noise_numbers need noise_channels")
+    if cfg.eulerian and (cfg.noisy or tuple(range(cfg.ndim)) not in cfg.vectors):
+        raise InputError("eulerian needs no noise, and the first channels to be a vector")
+    input_transform = cfg.transform if cfg.train_input is None else cfg.input_transform
+    encodings = {"data": (cfg.transform, cfg.vectors)}
+    encodings["input"] = (input_transform, cfg.vectors_of_input)
+    grid = train["data"].grid
+    if valid and (cfg.static_channels or cfg.static is not None):
+        require(valid["data"].grid == grid, f"with maps, valid_data must be on the grid {grid}")
+    if cfg.static is not None:
+        train["static"] = open_static(cfg.static, grid, cfg.wraps)
+        common.require_alike(train["data"].description, train["static"].description, "place")
+
+    if saved:
+        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
+    else:
+        norms = {}
+        for role, fields in train.items():
+            transform, vectors = encodings.get(role, ("none", ()))
+            norms[role] = common.fit_norm(fields, transform, cfg.log_epsilon, vectors)
+            if cfg.augment and role in encodings:
+                common.warn_of_vectors(fields.name, norms[role], vectors)
+        if parent:
+            inherit_norms(norms, common.norms_in(parent))
+    valid_norms = norms | {role: norms[role].check_range(valid[role], True) for role in valid}
+    train_set = Examples(cfg, train, norms, device)
+    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+
+
+# Prediction, and the entry points
+
+
+def open_conditions(
+    cfg: Settings, model: Emulator, count: int, grid: tuple[int, ...], about_input: Json
+) -> tuple[Context, Tensor, list[int]]:
+    """The context of `count` samples; the cells that training never saw; and checksums of both."""
+    norms = dict(model.norms)
+    target = norms["data"]
+    checksums = []
+    table = None
+    if cfg.parameters is None:
+        require("parameters" not in norms, "this model needs parameters: a file, or one list")
+    else:
+        require("parameters" in norms, "this model was trained with no parameters; drop them")
+        table = Fields("parameters", cfg.parameters, 1, norms["parameters"].channels)
+        require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
+        if len(about_input.get("times", ())) == count == len(table):
+            common.require_alike(about_input, table.description, "times")
+        checksums += norms["parameters"].check_range(table).checksums.tolist()
+
+    same_region = grid == target.grid
+    as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
+    if cfg.static is not None and not as_trained:
+        require("static" in norms, "this model was trained with no static maps; drop them")
+        maps = open_static(cfg.static, grid, cfg.wraps)
+        require(maps.channels == norms["static"].channels, "static has other channels than it had")
+        common.require_alike(about_input, maps.description, "place", slack=0.6)
+        norms["static"] = norms["static"].check_range(maps)
+        if not norms["static"].checksums.equal(model.norms["static"].checksums):
+            checksums += norms["static"].checksums.tolist()
+            same_region = False
+    elif "static" in norms and not same_region:
+        require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
+        norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
+    require(same_region or not cfg.static_channels, "static_channels ties a model to its region")
+
+    masked = bool(target.never_seen.any())
+    if same_region and (masked or cfg.static_channels or "static" in norms):
+        common.require_alike(target.about, about_input, "place", slack=0.6)
+    elif masked:
+        say("this is not the region of training, so its mask is not applied")
+    device = next(model.parameters()).device
+    absent = (target.never_seen if masked and same_region else torch.tensor(False)).to(device)
+    context = read_context(table, norms, device)
+    if context.parameters is not None:
+        context = context._replace(parameters=context.parameters.expand(count, -1))
+    return context, absent.expand(target.channels, *grid), checksums
+
+
+class TensorFields(Fields):
+    """Fields that are read from a tensor, so that gradients reach it."""
+
+    def __init__(self, checked: Fields, x: Tensor) -> None:
+        vars(self).update(vars(checked))
+        self.x = x.reshape(self.shape)
+
+    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
+        x = self.x[row].to(device, torch.float64)
+        for axis, along in enumerate(cells, start=1):
+            x = x.index_select(axis, to_device(along, device))
+        return x.where(~x.isnan(), math.nan)  # so that a missing cell's gradient is 0
+
+
+def plain_values(source: T) -> T | Tensor:
+    """A tensor as it is outside torch.func; of a vmap's batch, the first."""
+    if not isinstance(source, Tensor):
+        return source
+    return torch.func.debug_unwrap(source).detach().reshape(-1, *source.shape)[0]
+
+
+def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
+    """The trained channels, at the place and the dates of the input that `given` describes."""
+    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
+    channels = norm.about.get("channels", [{}] * norm.channels)
+    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+
+
+class Sampler:
     """Members for each field of the input, in strips of tiles."""
-    cfg = call.cfg
-    fields = call.open_input(model.norms["input"], differentiable=True)
-    grid = [side * cfg.factor for side in fields.grid]
-    conditions = call.open_conditions(model, len(fields), grid)
-    absent = model.norms["data"].absent(grid, call.elsewhere)
-    if (cfg.members or 1) > 1 and not model.noises:
-        say("the network has no noise_channels, so all members are equal")
-    call.begin((len(fields), *absent.shape))
-    # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
-    unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
-    tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
-    for index, across, spans in call.strips(len(fields), grid, tile):
-        row = index % len(fields)
-        seed = call.seed(index)
-        read = functools.partial(read_input, cfg, fields, model.norms, row, seed=seed)
-        context = functools.partial(conditions.within, row)
-        numbers = np.random.default_rng(seed).standard_normal((1, cfg.noise_numbers), np.float32)
-        draws = torch.from_numpy(numbers).to(call.job.device) if cfg.noise_numbers else None
-        y = predict_strip(cfg, call.job, model, read, spans, grid, context, draws)
-        y = model.norms["data"].decode(y)
-        xp = common.library_of(y)
-        missing = xp.isnan(y) | xp.asarray(absent[:, *across].copy(), device=y.device)
+
+    def __init__(self, cfg: Settings, model: Emulator) -> None:
+        if cfg.input is None:
+            raise InputError("input is not set; give input=FILE")
+        self.cfg = cfg
+        self.model = model
+        self.device = model.gain.device
+        norms = model.norms
+        with torch._C._DisableFuncTorch():  # the checks read values, which torch.func hides
+            self.input = Fields("input", plain_values(cfg.input), cfg.ndim, model.inputs)
+            self.checksums = norms["input"].check_range(self.input).checksums.tolist()
+            self.count = len(self.input)
+            self.grid = grid = tuple(side * cfg.factor for side in self.input.grid)
+            about_input = self.input.description
+            plain = dataclasses.replace(cfg, parameters=plain_values(cfg.parameters))
+            conditions = open_conditions(plain, model, self.count, grid, about_input)
+            self.context, self.absent, checksums = conditions
+            self.checksums += checksums
+        if isinstance(cfg.input, Tensor):
+            self.input = TensorFields(self.input, cfg.input)
+        if isinstance(cfg.parameters, Tensor):
+            table = cfg.parameters.reshape(-1, norms["parameters"].channels, 1).to(self.device)
+            table = norms["parameters"].encode(table)[..., 0].expand(self.count, -1)
+            self.context = self.context._replace(parameters=table)
+        if (cfg.members or 1) > 1 and not model.noises:
+            say("the network has no noise_channels, so all members are equal")
+
+        members = [cfg.members] if cfg.members else []
+        self.shape = (*members, self.count, norms["data"].channels, *grid)
+        self.description = describe_prediction(norms["data"], grid, about_input)
+        if cfg.alignment == "corner":  # so the fine grid's edges are not the coarse one's
+            self.description.pop("corners", None)
+            self.description["alignment"] = "corner"
+        # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
+        unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
+        tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
+        *across, self.along = [[range(n)[at : at + tile] for at in range(0, n, tile)] for n in grid]
+        self.strips = list(itertools.product(*across))  # rows of tiles along the last axis
+        self.pieces = (cfg.members or 1) * self.count * len(self.strips)
+        self.batch_size = 1
+        if len(self.strips) == len(self.along) == 1:  # small fields go in batches
+            self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
+
+    def seed(self, sample: int) -> int:
+        """For the noise of a sample, counted through all members. Other inputs get other noise."""
+        checksums = [] if self.cfg.common_noise else self.checksums
+        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
+        return int(rng.integers(2**63))
+
+    def draw_tile(self, samples: range, tile: list[range]) -> Tensor:
+        """(samples, C, *sides) in physical units, as the whole box would give them."""
+        cfg = self.cfg
+        rows = [sample % self.count for sample in samples]
+        seeds = [self.seed(sample) for sample in samples]
+        sizes = [math.ceil(len(own) / stride(cfg)) * stride(cfg) for own in tile]
+        axes = zip(tile, sizes, self.grid, cfg.wraps, strict=True)
+        wraps = tuple(wrap and len(own) == size == side for own, size, side, wrap in axes)
+        cells = [own.start + np.arange(size) for own, size in zip(tile, sizes, strict=True)]
+        outer = add_margin(cfg, cells, wraps)
+        x = read_input(cfg, self.input, self.model.norms, rows, seeds, outer, self.device)
+        context = select_samples(self.context, rows)
+        if cfg.static_channels or context.static is not None:
+            crop = Crop(fold(outer, self.grid, cfg.wraps), np.ones(cfg.ndim), np.arange(cfg.ndim))
+            places = places_of(crop, self.grid, self.device)
+            context = context._replace(places=places.expand(len(rows), *places.shape))
+        draws = None
+        if cfg.noise_numbers:
+            rngs = map(np.random.default_rng, seeds)
+            numbers = [rng.standard_normal(cfg.noise_numbers, np.float32) for rng in rngs]
+            draws = to_device(np.stack(numbers), self.device)
+        with autocast(cfg, self.device):
+            y = self.model(x.masked_fill(x.isnan(), 0), wraps, context, draws)
+        finite = torch.func.debug_unwrap(y.isfinite().all()).all()  # over a vmap's batch too
+        require(finite, "the output is not finite; try precision=fp32")
+
+        own_cells = [slice(len(own)) for own in tile]
+        y = self.model.norms["data"].decode(y[..., *own_cells])
+        unseen = centre(x, sizes)[:, : self.model.inputs, *own_cells].isnan().all(1, keepdim=True)
+        known = ~unseen & ~self.absent[:, *[slice(own.start, own.stop) for own in tile]]
         if cfg.conserve:
-            y = common.conserve_strip(fields, row, y, ~missing, across, model.norms["data"])
-        call.write(index, xp.where(missing, math.nan, y), across)  # whose derivatives are then 0
+            y, known = self.conserve(y, known, rows, tile)
+        return y.where(known, math.nan)  # whose derivatives are then 0
+
+    def conserve(
+        self, x: Tensor, known: Tensor, rows: list[int], tile: list[range]
+    ) -> tuple[Tensor, Tensor]:
+        """Give a tile of whole blocks the input's means. A block that has none is missing."""
+        factor = self.cfg.factor
+        norm = self.model.norms["data"]
+        blocks = [np.arange(own.start // factor, own.stop // factor) for own in tile]
+        y = torch.stack([self.input.read(row, blocks, self.device) for row in rows])
+        known = known & repeat_blocks(~y.isnan(), factor)
+        y = y.maximum(beside(y, log_floor(norm))).where(beside(y, norm.log), y).nan_to_num()
+        return conserve_blocks(x.where(known, 0), y, known.double(), factor, norm), known
+
+    def draw(self, pieces: range) -> Iterator[Block]:
+        """A piece is one strip of one member of one sample."""
+        for first in pieces[:: self.batch_size]:
+            sample, strip = divmod(first, len(self.strips))
+            samples = range(sample, sample + min(self.batch_size, pieces.stop - first))
+            across = self.strips[strip]
+            tiles = [self.draw_tile(samples, [*across, along]) for along in self.along]
+            corner = [0, *(cells.start for cells in across), 0]
+            for sample, values in zip(samples, torch.cat(tiles, dim=-1), strict=True):
+                yield sample, values, corner
+
+
+def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
+    with torch.random.fork_rng(devices=[]):
+        model = Emulator(common.restore(Settings, saved["config"]), common.norms_in(saved))
+    load_weights(model, saved["ema"])
+    return model.requires_grad_(False).eval().to(device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Emulator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    cfg, saved = common.open_checkpoint(path, Settings)
-    with torch.random.fork_rng(devices=[]):
-        model = Emulator(cfg, common.norms_in(saved))
-    common.load_weights(model, saved["ema"])
-    return model.requires_grad_(False).eval().to(device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
 
 
-def generate(model: Emulator, x: Any, **keys: Any) -> Any:
-    """What `predict` writes for `x`, (N, C, *grid) in physical units. Gradients reach a tensor."""
-    return common.generate(emulate, model, MODEL_KEYS, x, keys)
+def sampling_settings(cfg: Settings, model: Emulator) -> Settings:
+    trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
+    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+
+
+def generate(model: Emulator, x: Values | None = None, **keys: Any) -> Values:
+    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
+    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
+        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
+    with common.quiet():
+        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
+        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        device = x.device if isinstance(x, Tensor) else "cpu"
+        y = torch.empty(0)
+        for sample, values, corner in sampler.draw(range(sampler.pieces)):
+            if not len(y):  # made from a block, so that it works inside torch.func.vmap
+                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
+            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
+            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
+    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
+
+
+def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
+    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
+    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
+    if job.rank > 0:
+        return dist.send_object_list(parcels, dst=0)
+    for rank in range(job.world_size):
+        if rank > 0:
+            dist.recv_object_list(parcels, src=rank)
+        for block in parcels[0]:
+            output.write(*block)
+    output.note_progress(done)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
-    check_tiles(model, cfg.tile)
-    common.predict(emulate, model, MODEL_KEYS, cfg, job)
+    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
+    stop = StopRequest(cfg.max_minutes)
+    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    model = averaged_model(saved, job.device)
+    cfg = sampling_settings(cfg, model)
+    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
+    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
+    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
+    common.require_spared(path, sources, "the run's data or the input")
+    model.check_tiles(cfg.tile)
+    sampler = Sampler(cfg, model)
+    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
+    work += [job.device.type, compute_dtype(cfg, job.device)]
+    with output, stop:
+        stop.listen()
+        done = common.on_first_rank(output.create, repr(work).encode())
+        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
+        stops = [False] * job.world_size
+        for start in common.progress_bar("predicting", rounds):
+            if any(stops):
+                common.on_first_rank(stop.mark, output.marker)
+                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
+            pieces = range(start, sampler.pieces)[: rounds.step]
+            each = math.ceil(len(pieces) / job.world_size)
+            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
+            if job.rank == 0:  # only after some work, or a job could requeue for ever
+                stop.marker = output.marker
+            dist.all_gather_object(stops, bool(stop))
+        stop.marker = None
+        common.on_first_rank(output.finish)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
+        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
         job = join_job(cfg, training=command == "train")
         if command == "train":
-            train(cfg, job, common.command_line_keys())
+            train(cfg, job)
         else:
             predict(cfg, job)
         dist.destroy_process_group()

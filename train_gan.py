@@ -12,53 +12,63 @@ target's own scenes gives the pairs that the data does not have.
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import datetime
 import functools
+import importlib.util
 import itertools
 import math
-import re
-from collections.abc import Callable, Collection, Sequence
+import os
+import shlex
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Count, Decay, Few, Fields, Job, Loader, Many, Natural, NonNegative
-from common import Normalization, Positive, Source, Transform, WrapAround
-from common import Bands, average_in_rank_order, band_vectors, normal_noise, require, say
+from common import Array, Cells, Checkpoint, Count, Decay, Few
+from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
+from common import Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
+from common import require, say, to_device, warn
 
-# Names that programs import from here.
-from common import MAX_BAD_STEPS, ORDER, PREDICT, TRAIN, VALID, Progress, noise_seed  # noqa: F401
-from common import all_bands, prefetch, shapes, survey_sensor as survey  # noqa: F401
-from common import band_vectors as vectors_of, pool_bands as fit_normalization  # noqa: F401
-from common import normal_noise as white_noise  # noqa: F401
+Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
+Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
+Network = TypeVar("Network", bound=nn.Module)
+Values = TypeVar("Values", Array, Tensor)
+Bands = dict[str, list[str]]  # the names of each sensor's
 
 
 @dataclasses.dataclass
-class Sensor:
+class Sensor(common.Checked):
     train_data: Source | None = None
     valid_data: Source | None = None
     bands: tuple[str | int | float, ...] = ()
 
 
 @dataclasses.dataclass
-class Settings:
+class Settings(common.Checked):
     # Data
-    sensors: dict[str, Any] | None = None  # each name's train_data, valid_data and names of bands
+    sensors: Json | None = None  # each name's train_data, valid_data and names of bands
     ndim: Literal[2, 3] = 2  # axes of the grid
     periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
     crop: Count | None = None  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
     vectors: tuple[tuple[str | Natural, ...], ...] = ()  # bands in the axes' order: [["v","u"]]
-    transform: Transform | tuple[Transform, ...] = "none"  # none or log: one, or one for each band
+    transform: Transforms = "none"  # none or log: one, or one for each band
     log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
 
     # Model
@@ -123,21 +133,32 @@ class Settings:
     script: str = "train_gan.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
-        self.periodic = common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        super().__post_init__()
+        require(self.widths, "widths is empty; give the channels, as in [32,64]")
         if self.samples:
+            restored = "script" in self.given  # a run's own settings hold both
+            require(restored or "steps" not in self.given, "give steps or samples, not both")
             self.steps = math.ceil(self.samples / self.batch_size)
-        require(self.widths, "widths is empty; give the channels of each block, as in [32,32]")
 
     @property
-    def wraps(self) -> tuple[bool, ...]:
-        assert isinstance(self.periodic, tuple)
-        return self.periodic
+    def wraps(self) -> Wraps:
+        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
+DATA_KEYS = ("sensors",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
 MODEL_KEYS += ("widths", "latent", "adv_widths", "disagreement", "criterion")
+RESUME_KEYS = ("optimizer",)  # nor these
+RETRAINABLE_KEYS = ("periodic", "adv_widths", "criterion")  # may differ under `init_from`
+KEYS = list(Settings.__dataclass_fields__)
+# A half-finished prediction goes on only under the same values of these.
+SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
+MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+CROP_TRIES = 100  # for one that is not all missing
+BATCH_CELLS = 2**16  # of small scenes, that `predict` takes at once
 FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
 SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
 
@@ -146,7 +167,38 @@ SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
 # runs on scenes of any size, tile by tile. Tensors are (B, *grid, C), with the channels last.
 
 
-def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+class WrapAround(torch.autograd.Function):
+    """Circular padding of (B, C, *grid) on some axes. F.pad's own copies it many times over."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, wraps: Wraps, cells: int) -> Tensor:
+        x = F.pad(x, [cells * wrap for wrap in reversed(wraps) for _ in range(2)])
+        for axis in itertools.compress(range(2, x.ndim), wraps):
+            side = x.shape[axis] - 2 * cells
+            for at in reversed(range(cells)):
+                x.select(axis, at).copy_(x.select(axis, at + side))
+                x.select(axis, -1 - at).copy_(x.select(axis, -1 - at - side))
+        return x
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Wraps, int], output: Tensor) -> None:
+        _, ctx.wraps, ctx.cells = inputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.clone()
+        for axis in itertools.compress(range(2, grad.ndim), ctx.wraps):
+            side = grad.shape[axis] - 2 * ctx.cells
+            for at in range(ctx.cells):
+                grad.select(axis, at + side).add_(grad.select(axis, at))
+                grad.select(axis, -1 - at - side).add_(grad.select(axis, -1 - at))
+            grad = grad.narrow(axis, ctx.cells, side)
+        return grad, None, None
+
+
+def convolve(layer: nn.Conv2d | nn.Conv3d, x: Tensor, wraps: Wraps) -> Tensor:
     """A convolution that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
     unsafe = x.is_cpu and min(x.shape[1:-1]) <= 2
@@ -159,7 +211,7 @@ def convolve(layer: Any, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
     return x.movedim(1, -1)
 
 
-class Block(nn.Module):
+class GatedBlock(nn.Module):
     """A gated residual block, which sees one cell further."""
 
     def __init__(self, cfg: Settings, stream: int, width: int) -> None:
@@ -171,7 +223,7 @@ class Block(nn.Module):
         with torch.no_grad():  # a cell's own bands tell the most, so start from those
             self.gather.weight.mul_(0.3).add_(nn.init.dirac_(self.gather.weight.clone()))
 
-    def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps) -> Tensor:
         h = F.layer_norm(convolve(self.gather, x, wraps), [self.gather.out_channels])
         return x + self.project(F.silu(self.gate(h)) * self.value(h))
 
@@ -184,9 +236,10 @@ class Coder(nn.Module):
         stream = cfg.widths[0]
         self.stem = nn.Linear(inputs, stream)
         self.head = nn.Linear(stream, outputs)
-        self.blocks = nn.ModuleList(Block(cfg, stream, width) for width in cfg.widths)
+        self.blocks = nn.ModuleList(GatedBlock(cfg, stream, width) for width in cfg.widths)
+        self.outer_layers: list[nn.Module] = [self.stem, self.head]  # not for Muon
 
-    def forward(self, x: Tensor, wraps: tuple[bool, ...]) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps) -> Tensor:
         h = self.stem(x.flatten(0, -2 - len(wraps)))  # the batch may have several axes
         for block in self.blocks:
             h = block(h, wraps)
@@ -213,6 +266,8 @@ class Affine(nn.Module):
 
 class Skip(Affine):
     """The target's bands by regression on those that the source shares, and the error left."""
+
+    response: nn.Parameter  # under `disagreement`: how the target sees the shared bands
 
     def __init__(self, source: list[str], target: list[str]) -> None:
         super().__init__(len(source), len(target))
@@ -249,8 +304,8 @@ class Scenes(NamedTuple):
     x: Tensor  # (B, *grid, bands), normalized, 0 where missing
     known: Tensor  # (B, *grid, 1): 0 where any band is missing, else 1
     noise: Tensor  # (B, *grid, latent), standard normal
-    wraps: tuple[bool, ...]
-    spare: Any = None  # (B, *grid, latent + bands): noise for a second member, and for each band
+    wraps: Wraps
+    extra_noise: Tensor | None = None  # (B, *grid, latent + bands): a second member's; each band's
 
 
 def average(errors: Tensor, weights: Tensor) -> Tensor:
@@ -282,7 +337,10 @@ def first_cell(x: Tensor) -> Tensor:
 
 
 def scene_wide(cfg: Settings) -> int:
-    """Errors of calibration or of the air are alike all over a scene, as are these many latents."""
+    """The number of latent channels whose noise is drawn once per scene.
+
+    They model errors that a whole scene shares, such as calibration offsets.
+    """
     return cfg.latent // 2 if cfg.criterion == "CRPS" else 0
 
 
@@ -291,28 +349,116 @@ def latent_noise(cfg: Settings, white: Tensor, whole: Tensor) -> Tensor:
     return torch.cat([whole.expand_as(white)[..., :wide], white[..., wide:]], dim=-1)
 
 
+# Sensors that disagree. One's response to another's bands is a gain, an offset, a blur and a noise.
+
+
+def apply_response(response: Tensor, x: Tensor, known: Tensor, noise: Tensor) -> Tensor:
+    """The bands `x` as a sensor with this response, (4, bands), would see them."""
+    gain, offset, blur, deviation = response
+    for axis in [*range(1, x.ndim - 1)] * 2:  # diffusion, which stops at edges and missing cells
+        links = known.narrow(axis, 1, x.shape[axis] - 1) * known.narrow(axis, 0, x.shape[axis] - 1)
+        edge = torch.zeros_like(x.narrow(axis, 0, 1))
+        x = x + blur * (x.diff(dim=axis) * links).diff(dim=axis, prepend=edge, append=edge)
+    return x + gain * x + offset + deviation * noise
+
+
+def differences(x: Tensor, lag: int) -> Tensor:
+    """(B, values, C): between cells `lag` apart along each axis; for 0, the cells themselves."""
+    if not lag:
+        return x.flatten(1, -2)
+    along = [x.movedim(axis, 1) for axis in range(1, x.ndim - 1)]
+    return torch.cat([(each[:, lag:] - each[:, :-lag]).flatten(1, -2) for each in along], dim=1)
+
+
+def texture_moments(x: Tensor, like: Tensor) -> Tensor:
+    """For each scene (B, *grid, C), the first two moments of its cells and of their differences.
+
+    Each is whitened as those of `like` would be, and bounded, so that no rare cloud decides.
+    """
+    moments = []
+    for lag in (0, 1, 3):
+        other = differences(like, lag)
+        other = other[~other.isnan().any(-1)]
+        variances, components = torch.linalg.eigh(torch.atleast_2d(other.T.cov()))
+        w = (differences(x, lag) - other.mean(0)) @ components * variances.clamp(min=1e-8).rsqrt()
+        w = F.pad(w * (1 + w.square().mean(-1, keepdim=True)).rsqrt(), (0, 1), value=1)
+        w = w.where(~w.isnan().any(-1, keepdim=True), 0)
+        products = w.mT @ w
+        size = x.shape[-1] if lag else x.shape[-1] + 1  # only the cells' own means count
+        rows, columns = torch.triu_indices(size, size)
+        moments.append((products / products[:, -1:, -1:])[:, rows, columns])
+    each = torch.cat(moments, dim=1).double()
+    return each[~each.isnan().any(1)]
+
+
+def match_moments(simulate: Callable[[Tensor], Tensor], real: Tensor, start: Tensor) -> Tensor:
+    """The numbers, standard normal a priori, with which simulated scenes look like `real` ones.
+
+    It is the simulated method of moments (McFadden, Econometrica 57, 1989), by Gauss-Newton steps.
+    Misfits count by how much they vary from scene to scene, so weather is not taken for a bias.
+    """
+    observed = texture_moments(real, real)
+    numbers = start.double()
+    identity = torch.eye(numbers.numel(), dtype=torch.float64)
+
+    def simulated(numbers: Tensor) -> Tensor:
+        return texture_moments(simulate(numbers.float()), real)
+
+    def cost(numbers: Tensor, covariance: Tensor) -> float:
+        gap = observed.mean(0) - simulated(numbers).mean(0)
+        return float(gap @ torch.linalg.solve(covariance, gap) + numbers.square().sum())
+
+    for _ in range(6):
+        now = simulated(numbers)
+        covariance = observed.T.cov() / len(observed) + now.T.cov() / len(now)
+        covariance += torch.diag(0.02 * covariance.diagonal() + 1e-12)  # or it may be singular
+        nudged = [simulated(numbers + 0.01 * each.view_as(numbers)).mean(0) for each in identity]
+        jacobian = (torch.stack(nudged) - now.mean(0)) / 0.01
+        weighted = torch.linalg.solve(covariance, jacobian.T).T
+        descent = weighted @ (observed.mean(0) - now.mean(0)) - numbers.flatten()
+        step = torch.linalg.solve(weighted @ jacobian.T + identity, descent).view_as(numbers)
+        candidates = [numbers + share * step for share in (1, 0.3, 0.1, 0)]
+        numbers = min(candidates, key=functools.partial(cost, covariance=covariance))
+    return numbers.float()
+
+
+def fit_response(x: Tensor, others: Tensor, prior_std: float) -> tuple[Tensor, Tensor]:
+    """The response with which scenes (B, *grid, C) look like another sensor's; and how they look.
+
+    `prior_std` is that of the gains and the offsets. Missing cells are NaN.
+    """
+    known = ~x.isnan().any(-1, keepdim=True)
+    noise = torch.randn_like(x)
+    scales = torch.tensor([prior_std, prior_std, 0.1, 0.3 * prior_std])[:, None]  # 0.1 is 0.6 cells
+
+    def simulate(numbers: Tensor) -> Tensor:
+        return apply_response(numbers * scales, x.nan_to_num(), known, noise).where(known, math.nan)
+
+    start = torch.zeros(4, x.shape[-1])
+    start[-1] = 0.3  # at no noise, no moment depends on it
+    numbers = match_moments(simulate, others, start)
+    return numbers * scales, simulate(numbers)
+
+
 class Translator(nn.Module):
     """The generator: all the encoders and decoders. Sensors go by their place in `bands`."""
 
-    def __init__(self, cfg: Settings, bands: Bands, norms: dict[str, Normalization] | None = None):
+    def __init__(self, cfg: Settings, bands: Bands, norms: Norms) -> None:
         super().__init__()
         self.cfg = cfg
         self.bands = bands
-        self.norms = norms or {}  # of each sensor, for `generate`
+        self.norms = norms
         counts = [len(each) for each in bands.values()]
         self.encoders = nn.ModuleList(Coder(cfg, n, 2 * cfg.latent) for n in counts)
         self.decoders = nn.ModuleList(Coder(cfg, cfg.latent + 2 * n, n) for n in counts)
-        self.whiteners: Any = nn.ModuleList(Affine(count, count) for count in counts)
+        self.whiteners = nn.ModuleList(Affine(count, count) for count in counts)
         # Nothing skips from a sensor to itself, so the latent has to hold the whole scene.
-        self.skips: Any = nn.ModuleList(
-            nn.ModuleList(
-                Skip(bands[s] if s != t else [""] * len(bands[s]), bands[t]) for t in bands
-            )
-            for s in bands
-        )
-        for skip in itertools.chain(*self.skips):
+        self.skips = nn.ModuleList(nn.ModuleList() for _ in bands)
+        for (s, source), (t, target) in itertools.product(enumerate(bands.values()), repeat=2):
+            skip = Skip(source if s != t else [""] * len(source), target)
             if cfg.disagreement and skip.places:
                 skip.response = frozen(torch.zeros(4, len(skip.places)))  # of the target
+            cast(nn.ModuleList, self.skips[s]).append(skip)
         self.halo = 2 * len(cfg.widths)  # no cell sees further than this
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
@@ -320,38 +466,44 @@ class Translator(nn.Module):
             for decoder in self.decoders:
                 decoder.get_parameter("head.weight").mul_(0.1)
 
-    def fit_skips(self, examples: "Examples") -> None:
+    def skip(self, s: int, t: int) -> Skip:
+        return cast(Skip, cast(nn.ModuleList, self.skips[s])[t])
+
+    def fit_skips(self, train_set: "Examples") -> None:
         """Bands are so alike that their differences, which tell the most, need scaling up."""
-        for t, (name, whitener) in enumerate(zip(examples.fields, self.whiteners, strict=True)):
-            mean, covariance = examples.moments(name)
+        for t, name in enumerate(self.bands):
+            mean, covariance = train_set.moments(name)
             variances, components = torch.linalg.eigh(covariance)
             matrix = components * (variances + FLOOR**2 + self.cfg.jitter**2).rsqrt() @ components.T
+            whitener = cast(Affine, self.whiteners[t])
             whitener.matrix.copy_(matrix)
             whitener.shift.copy_(-mean @ matrix)
-            for skips in self.skips:
-                skips[t].fit(mean, covariance, self.cfg.jitter)
+            for s in range(len(self.bands)):
+                self.skip(s, t).fit(mean, covariance, self.cfg.jitter)
 
-    def fit_responses(self, examples: "Examples") -> None:
+    def fit_responses(self, train_set: "Examples") -> None:
         """Find how each sensor sees another's shared bands, and regress on what it sees."""
-        scenes = [examples.patches(name) for name in self.bands]
+        scenes = [train_set.patches(name) for name in self.bands]
         for s, t in itertools.permutations(range(len(scenes)), 2):
-            there = self.skips[s][t]
+            there = self.skip(s, t)
             if there.given:
                 shared = scenes[s][..., there.given], scenes[t][..., there.places]
-                response, seen = common.fit_response(*shared, self.cfg.disagreement)
+                response, seen = fit_response(*shared, self.cfg.disagreement)
                 there.response.copy_(response)
                 known = ~scenes[s].isnan().any(-1)
-                self.skips[t][s].refit(seen[known], scenes[s][known], there.places, self.cfg.jitter)
+                self.skip(t, s).refit(seen[known], scenes[s][known], there.places, self.cfg.jitter)
 
-    def view(self, s: int, t: int, scenes: Scenes, jitter: float = 0.0) -> Tensor:
+    def as_seen_by(self, s: int, t: int, scenes: Scenes, jitter: float = 0.0) -> Tensor:
         """Sensor s's scenes as t would see them. Of t's own bands, only the guess is known."""
-        there = self.skips[s][t]
-        noise = scenes.x * 0 if scenes.spare is None else scenes.spare[..., self.cfg.latent :]
+        there = self.skip(s, t)
+        if scenes.extra_noise is None:
+            return there(scenes.x)
+        noise = scenes.extra_noise[..., self.cfg.latent :]
         x = scenes.x + jitter * first_cell(noise)
         seen = there(x)
         if self.cfg.disagreement and there.places:
             shared = x[..., there.given], scenes.known, noise[..., there.given]
-            seen[..., there.places] = common.respond(there.response, *shared)
+            seen[..., there.places] = apply_response(there.response, *shared)
         return seen
 
     def encode(self, s: int, x: Tensor, scenes: Scenes) -> tuple[Tensor, Tensor, Tensor]:
@@ -364,14 +516,14 @@ class Translator(nn.Module):
 
     def decode(self, s: int, t: int, x: Tensor, z: Tensor, scenes: Scenes) -> Tensor:
         """Sensor t's bands, from sensor s's bands `x` and the latent `z`."""
-        skip = self.skips[s][t]
+        skip = self.skip(s, t)
         guess = skip(x)
         w = self.whiteners[t](guess)
-        oddness = w.square().sum(-1, keepdim=True) / max(len(skip.places), 1)  # 1 on average
-        h = torch.cat([z, w * (1 + oddness).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
+        mahalanobis_sq = w.square().sum(-1, keepdim=True) / max(len(skip.places), 1)  # mean 1
+        h = torch.cat([z, w * (1 + mahalanobis_sq).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
         change = self.decoders[t](h * scenes.known, scenes.wraps)
         # Far from the training scenes, a line extrapolates better than a network: fade to it.
-        fade = 1 + (oddness / 3) ** 2
+        fade = 1 + (mahalanobis_sq / 3) ** 2
         change = change / fade
         if self.cfg.criterion == "CRPS" and scenes.noise.ndim:  # and to the line's own uncertainty
             change = change + (1 - 1 / fade) ** 2 * scenes.noise[..., :1]
@@ -380,14 +532,53 @@ class Translator(nn.Module):
     def translate(self, s: int, t: int, x: Tensor, scenes: Scenes) -> Tensor:
         return self.decode(s, t, x, self.encode(s, x, scenes)[0], scenes)
 
-    def forward(self, batch: list[Scenes]) -> tuple[dict[str, Tensor], list[Tensor]]:
+    def translate_back(self, s: int, t: int, fake: Tensor, mean: Tensor, scenes: Scenes) -> Losses:
+        """The terms that ask for sensor s's scenes back from t's bands, all in one pass.
+
+        The cycles start from the translation `fake`, and `hidden` from the shared bands alone.
+        """
+        cfg = self.cfg
+        there = self.skip(s, t)
+        back = self.skip(t, s)
+        x = scenes.x
+        cycles = cfg.cycle_weight or cfg.latent_cycle_weight
+        hides = len(back.places) < x.shape[-1] or cfg.disagreement
+        views = []
+        if cycles:  # detached, or the translation would learn to smuggle the source's bands through
+            views.append(fake.detach())
+        if hides:
+            white = scenes.noise.flip(1)[..., scene_wide(cfg), None]
+            unknown = white * there.scale * (1 - there.shared)
+            views.append(self.as_seen_by(s, t, scenes, cfg.jitter) + unknown)
+        if not views:
+            return {}
+        seen = torch.stack(views)
+        _, again, log_std = self.encode(t, seen, scenes)
+        noises = [scenes.noise] * len(views)
+        by_crps = hides and cfg.criterion == "CRPS"
+        if by_crps:  # add another member, and the latent's mean
+            noises += [cast(Tensor, scenes.extra_noise)[..., : cfg.latent], 0 * scenes.noise]
+            seen, again, log_std = (torch.cat([h, h[-1:], h[-1:]]) for h in (seen, again, log_std))
+        drawn = scenes._replace(noise=torch.stack(noises))
+        found = self.decode(t, s, seen, again + log_std.exp() * drawn.noise, drawn)
+        errors = distance(found, x.expand_as(found), back.scale)
+        terms = {}
+        if cycles:
+            terms["cycle"] = average(errors[0], scenes.known)
+            terms["latent_cycle"] = average((again[0] - mean).abs(), scenes.known)
+        if hides:
+            error = crps(found[-3:] - x, scenes.known) / back.scale if by_crps else errors[-1]
+            asked = torch.ones_like(back.shared) if cfg.disagreement else 1 - back.shared
+            terms["hidden"] = average(error, scenes.known * asked)
+        return terms
+
+    def forward(self, batch: list[Scenes]) -> tuple[Losses, list[Tensor]]:
         """The VAE's terms for each sample, and each ordered pair's translation, whitened.
 
         Each term is a mean over the sensors or the pairs. Errors are in units of the regression's,
         so that a band that it nearly gets counts as much as any other. Terms of weight 0 are not
         computed, where that saves a pass.
         """
-        cycles = self.cfg.cycle_weight or self.cfg.latent_cycle_weight
         terms: dict[str, list[Tensor]] = collections.defaultdict(list)
         fakes = []
         for s, scenes in enumerate(batch):
@@ -400,40 +591,46 @@ class Translator(nn.Module):
                 rebuilt = self.decode(s, s, x, z, scenes)
                 terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
             for t in (other for other in range(len(batch)) if other != s):
-                there = self.skips[s][t]
-                back = self.skips[t][s]
+                there = self.skip(s, t)
                 fake = self.decode(s, t, x, z, scenes)
-                guess = there(x)
                 fakes.append(self.whiteners[t](fake) * known)
-                terms["shared"].append(average(distance(fake, guess, FLOOR), known * there.shared))
-
-                # Detached, or the translation would learn to smuggle the source's bands through.
-                views = [fake.detach()] if cycles else []
-                asked = torch.ones_like(back.shared) if self.cfg.disagreement else 1 - back.shared
-                hides = len(back.places) < x.shape[-1] or self.cfg.disagreement
-                if hides:
-                    white = scenes.noise.flip(1)[..., scene_wide(self.cfg), None]
-                    unknown = white * there.scale * (1 - there.shared)
-                    views.append(self.view(s, t, scenes, self.cfg.jitter) + unknown)
-                if not views:
-                    continue
-                seen = torch.stack(views)  # all go back in one pass
-                _, again, log_std = self.encode(t, seen, scenes)
-                noises = [scenes.noise] * len(views)
-                if scored := hides and self.cfg.criterion == "CRPS":  # another member, and the mean
-                    noises += [scenes.spare[..., : self.cfg.latent], 0 * scenes.noise]
-                    thrice = (torch.cat([h, h[-1:], h[-1:]]) for h in (seen, again, log_std))
-                    seen, again, log_std = thrice
-                drawn = scenes._replace(noise=torch.stack(noises))
-                found = self.decode(t, s, seen, again + log_std.exp() * drawn.noise, drawn)
-                errors = distance(found, x.expand_as(found), back.scale)
-                if cycles:
-                    terms["cycle"].append(average(errors[0], known))
-                    terms["latent_cycle"].append(average((again[0] - mean).abs(), known))
-                if hides:
-                    error = crps(found[-3:] - x, known) / back.scale if scored else errors[-1]
-                    terms["hidden"].append(average(error, known * asked))
+                change = distance(fake, there(x), FLOOR)
+                terms["shared"].append(average(change, known * there.shared))
+                for name, term in self.translate_back(s, t, fake, mean, scenes).items():
+                    terms[name].append(term)
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
+
+    def check_tiles(self, tile: int | None) -> None:
+        """Refuse a changed network that its tiles would not reproduce, unless there are none."""
+        fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
+        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
+        generator = torch.Generator().manual_seed(0)
+        for weight in probe.parameters():  # a head near 0 would hide a seam
+            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+
+        def run(x: Tensor, wraps: Wraps) -> Tensor:
+            return probe.translate(0, 1, x, to_scenes(x, torch.zeros(()), wraps))
+
+        side = 2 * self.halo + 4
+        bands = len(self.skip(0, 1).matrix)
+        x = torch.randn(1, *[side] * self.cfg.ndim, bands, generator=generator)
+        halos = [with_halo(range(2), side, wrap, self.halo) for wrap in self.cfg.wraps]
+        cells, inside = zip(*halos, strict=True)
+        try:
+            whole = run(x, self.cfg.wraps)[0][(slice(2),) * self.cfg.ndim]
+            first = run(x[0][np.ix_(*cells)][None], (False,) * self.cfg.ndim)[0][inside]
+        except RuntimeError as error:
+            raise InputError(f"the network's shapes do not fit ({error}). {fix}") from None
+        if not (first - whole).abs().max() < 1e-5 * whole.abs().max():
+            require(not tile, f"the network's tiles differ from the whole. {fix}; or set tile=null")
+            say(f"the network's tiles differ from the whole, so keep tile=null. {fix}")
+
+
+def with_halo(own: range, side: int, wrap: bool, halo: int) -> tuple[Array, slice]:
+    """The cells that a tile needs along an axis, and where its `own` lie among them."""
+    before = halo if wrap else min(halo, own.start)
+    after = halo if wrap else min(halo, side - own.stop)
+    return np.arange(own.start - before, own.stop + after) % side, slice(before, before + len(own))
 
 
 class Discriminators(nn.Module):
@@ -443,7 +640,7 @@ class Discriminators(nn.Module):
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         widths = [[len(each), *cfg.adv_widths] for each in bands.values()]
-        self.layers: Any = nn.ModuleList(
+        self.layers = nn.ModuleList(
             nn.ModuleList(conv(a, b, 3, 2) for a, b in itertools.pairwise(each)) for each in widths
         )
         self.heads = nn.ModuleList(nn.Linear(each[-1], 1) for each in widths)
@@ -455,8 +652,8 @@ class Discriminators(nn.Module):
         losses = []
         for t, x, scenes, label in shown:
             known = scenes.known
-            for layer in self.layers[t]:
-                x = F.leaky_relu(convolve(layer, x, scenes.wraps), 0.2)
+            for layer in self.layers[t].children():
+                x = F.leaky_relu(convolve(cast(nn.Conv2d, layer), x, scenes.wraps), 0.2)
                 known = known[:, *[slice(None, None, 2)] * len(scenes.wraps)]
             losses.append(average((self.heads[t](x).float() - label) ** 2, known))
         return torch.stack(losses)
@@ -468,40 +665,50 @@ class Discriminators(nn.Module):
 class Batch(NamedTuple):
     x: list[Tensor]  # for each sensor (B, *grid, bands), normalized, NaN where missing
     seeds: list[int]  # of each sample's noise, which is drawn on the device
-    wraps: list[tuple[bool, ...]]
+    wraps: list[Wraps]
 
 
-def to_scenes(x: Tensor, noise: Tensor, wraps: tuple[bool, ...]) -> Scenes:
+def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
+    return [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+
+def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
+    """Each sample has its own stream, so its noise is the same in any batch, on any rank."""
+    return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
+
+
+def to_scenes(x: Tensor, noise: Tensor, wraps: Wraps) -> Scenes:
     known = ~x.isnan().any(-1, keepdim=True)
     return Scenes(x.where(known, 0), known.float(), noise, wraps)
 
 
-# The model and the way to call it (in training, through DDP); and the same for the discriminators.
-Networks = tuple[Translator, Callable[..., Any], Discriminators, Callable[..., Tensor]]
-Players = collections.namedtuple("Players", "model generate critic judge")  # released
+class Networks(NamedTuple):
+    """Each network, and the way to call it: in training, through DDP."""
+
+    model: Translator
+    forward: Callable[[list[Scenes]], tuple[Losses, list[Tensor]]]
+    discriminator: Discriminators
+    discriminate: Callable[..., Tensor]
 
 
-def translation_losses(
-    cfg: Settings, players: Networks, batch: Batch, device: torch.device
-) -> dict[str, Tensor]:
+def translation_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
     """Each term for each sample. The gradient of their sum trains each network on its own terms.
 
     `loss` is the generator's weighted sum. Its step does not change what the discriminators have
     to learn from these translations, so one backward pass serves both steps.
     """
-    model, forward, discriminator, discriminate = players
-    streams = common.generators(batch.seeds, device)
+    model, forward, discriminator, discriminate = networks
+    streams = generators(batch.seeds, batch.x[0].device)
     seen = []
     for x, wraps in zip(batch.x, batch.wraps, strict=True):
-        x = x.to(device, non_blocking=True)
-        white = common.noise_like(x.new_empty(*x.shape[:-1], cfg.latent), streams)
+        white = noise_like(x.new_empty(*x.shape[:-1], cfg.latent), streams)
         scenes = to_scenes(x, latent_noise(cfg, white, first_cell(white)), wraps)
         if cfg.criterion == "CRPS" or cfg.disagreement or cfg.jitter:
-            white = common.noise_like(torch.cat([white, x], dim=-1), streams)
-            scenes = scenes._replace(spare=latent_noise(cfg, white, first_cell(white)))
+            white = noise_like(torch.cat([white, x], dim=-1), streams)
+            scenes = scenes._replace(extra_noise=latent_noise(cfg, white, first_cell(white)))
         seen.append(scenes)
     terms, translations = forward(seen)
-    loss: Any = sum(getattr(cfg, f"{name}_weight") * term for name, term in terms.items())
+    loss = torch.stack([getattr(cfg, f"{name}_weight") * x for name, x in terms.items()]).sum(0)
     logged = {name: term.detach() for name, term in terms.items()}
     if not cfg.adv_weight:
         return {"loss": loss, **logged}
@@ -522,150 +729,136 @@ def translation_losses(
     }
 
 
-# Training
+# The launch and the optimizer
 
 
-def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
-    example = '{"a": {"train_data": "a.npy", "bands": ["red", "nir"]}, "b": {...}}'
-    require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
-    sensors = {}
-    for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
-        whole = isinstance(values, dict) and values.get("train_data") and values.get("bands")
-        require(whole, f"sensor '{name}' needs train_data and bands, as in {example}")
-        sensors[name] = common.build(Sensor, values, f"key of sensor '{name}':")
-    bands = {name: list(map(str, sensor.bands)) for name, sensor in sensors.items()}
-    for name, own in bands.items():
-        for band in own:
-            require(own.count(band) == 1, f"sensor '{name}' names '{band}' twice; rename one")
-        shared = any(set(own) & set(bands[other]) for other in bands if other != name)
-        require(shared, f"sensor '{name}' shares no band with another; give like bands one name")
-    return sensors, bands
+class Job(NamedTuple):
+    """This process's place in the launch."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+    def share(self, count: int, most: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `most`."""
+        mine = range(self.rank, count, self.world_size)
+        return [mine[start : start + most] for start in range(0, len(mine), most)]
 
 
-def open_sensors(cfg: Settings, sensors: dict[str, Sensor], key: str) -> dict[str, Fields]:
-    fields = {}
-    for name, sensor in sensors.items():
-        source = getattr(sensor, key)
-        require(source, f"sensor '{name}' has no {key}; give it for all or for none")
-        title = f"{key} of {name}"
-        fields[name] = Fields(title, source, cfg.ndim, len(sensor.bands), "its bands name")
-        fields[name].whole_cells = fields[name].shared = True
-    return fields
-
-
-class Examples:
-    """The training or validation set. Scenes are in no relation, so each sensor has a loader."""
-
-    def __init__(self, cfg: Settings, fields: dict[str, Fields], norms: dict[str, Normalization]):
-        self.cfg = cfg
-        self.fields = fields
-        self.norms = norms
-        self.loaders = {}
-        for place, (name, own) in enumerate(fields.items()):
-            vectors = {name: band_vectors(cfg, read_sensors(cfg)[1], name) if cfg.vectors else ()}
-            self.loaders[name] = Loader(cfg, {name: own}, norms, stream=[place], vectors=vectors)
-
-    def __len__(self) -> int:
-        return max(map(len, self.loaders.values()))
-
-    def order(self, name: str, epoch: int) -> Array:
-        return self.loaders[name].order(epoch)
-
-    def wraps(self, name: str) -> tuple[bool, ...]:
-        return self.loaders[name].wraps
-
-    def moments(self, name: str) -> tuple[Tensor, Tensor]:
-        return self.norms[name].moments(self.fields[name])
-
-    def patches(self, name: str) -> Tensor:
-        """(N, *sides, bands): small parts of many scenes."""
-        picks = common.spread_out(len(self.loaders[name]), 512)
-        scenes = (self.read(name, at, common.sample_rng(self.cfg, None, at), False) for at in picks)
-        return torch.tensor(np.stack([x[*[slice(16)] * self.cfg.ndim] for x in scenes])).float()
-
-    def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Array:
-        """(*grid, bands). In validation a sensor with fewer samples runs out, and gives NaN."""
-        loader = self.loaders[name]
-        (x,) = loader.sample_with_data(index % len(loader), rng, augment)
-        return np.moveaxis(x, 0, -1) * (1 if index < len(loader) else np.nan)
-
-    def batch(self, step: int | None, positions: Sequence[int], pin: bool = False) -> Batch:
-        """Some positions of a step's global batch, or of the validation set if `step` is None."""
-        augment = self.cfg.augment and step is not None
-        scenes: dict[str, list[Array]] = {name: [] for name in self.loaders}
-        seeds = []
-        for position in positions:
-            rng = common.sample_rng(self.cfg, step, position)
-            for name, loader in self.loaders.items():
-                scenes[name].append(self.read(name, loader.pick(step, position), rng, augment))
-            seeds.append(int(rng.integers(2**63)))
-        x = common.to_tensors(list(scenes.values()), pin)
-        return Batch(x, seeds, [self.wraps(name) for name in scenes])
-
-
-def load_data(
-    cfg: Settings, saved: dict[str, Any], parent: Any = None
-) -> tuple[Bands, Examples, Examples | None]:
-    sensors, bands = read_sensors(cfg)
-    train = open_sensors(cfg, sensors, "train_data")
-    validated = any(sensor.valid_data for sensor in sensors.values())
-    valid = open_sensors(cfg, sensors, "valid_data") if validated else {}
-    if saved:
-        common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
-    fitted = None if saved else common.pool_bands(cfg, bands, train)
-    if parent and fitted:
-        common.require_like_parent(cfg, MODEL_KEYS, parent)
-        common.inherit_band_scales(cfg, bands, fitted, parent)
-    vectors = {name: band_vectors(cfg, bands, name) for name in bands}
-    norms = common.normalize(cfg, (*MODEL_KEYS, "optimizer"), train, valid, saved, fitted, vectors)
-    return bands, Examples(cfg, train, norms), Examples(cfg, valid, norms) if valid else None
+def claim_device(cfg: Settings) -> torch.device:
+    """This rank's GPU, or the CPU."""
+    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    needed = ranks * (1 + cfg.workers) if gpus else ranks
+    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
+        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
+    if not gpus and cfg.device != "cuda":
+        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
+            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
+        return torch.device("cpu")
+    require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
+        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
+        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    return device
 
 
 def join_job(cfg: Settings, training: bool) -> Job:
     """Join torchrun's process group, or make one of one, unless this process is in one already."""
-    device = common.claim_device(cfg)
+    torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
+    device = claim_device(cfg)
+    torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
     if not dist.is_initialized():
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
-        store, rank, ranks = common.rendezvous(timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    return Job(dist.get_rank(), dist.get_world_size(), device, common.choose_dtype(cfg, device))
+        store: dist.Store = dist.HashStore()
+        rank, size = 0, 1
+        if dist.is_torchelastic_launched():
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
+            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+        backend = "nccl" if training and device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return Job(dist.get_rank(), dist.get_world_size(), device)
+
+
+def average_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its sums after a launch's first step. In a fixed order, a resume is exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    return gathered.then(lambda _: functools.reduce(torch.add, parts) / len(parts))
+
+
+def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataParallel:
+    ddp = DistributedDataParallel(network, gradient_as_bucket_view=True)
+    if job.device.type == "cpu" and job.world_size > 2:
+        ddp.register_comm_hook(None, average_in_rank_order)
+    return maybe_compile(cfg, job, ddp)
+
+
+def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
+    if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    # By default the backward pass would be compiled under autocast, fp32 regions and all.
+    torch._functorch.config.backward_pass_autocast = "off"
+    return cast(Network, torch.compile(network, dynamic=False))
+
+
+def compute_dtype(cfg: Settings, device: torch.device) -> torch.dtype:
+    if cfg.precision != "auto":
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[cfg.precision]
+    if device.type == "cuda":
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # without AMX, Intel's bf16 is slower than its fp32; only AMD has SSE4a
+        cpu = torch.cpu.get_capabilities()
+        native = torch.cpu._is_avx512_bf16_supported()
+        fast_bf16 = native and bool(cpu.get("amx_bf16") or cpu.get("sse4a"))
+    return torch.bfloat16 if fast_bf16 else torch.float32
+
+
+def autocast(cfg: Settings, device: torch.device) -> torch.autocast:
+    dtype = compute_dtype(cfg, device)
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalized momentum for the inner kernels, and AdamW for the rest of the named weights.
+    """Orthogonalized momentum for the `hidden` weights, and AdamW for the others.
 
     The steps have AdamW's size, so the two share a learning rate (Liu et al., arXiv 2502.16982).
     """
 
+    hidden: Sequence[nn.Parameter] = ()
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        alike = collections.defaultdict(list)  # kernels of one shape go in one batch
-        for name, weight in zip(group["param_names"], group["params"], strict=True):
-            outer = weight.ndim < 2 or re.search("stem|head", name)
-            if weight.grad is not None and not outer:
-                alike[weight.shape].append(weight)
-        for weights in alike.values():
-            directions = [self.look_ahead(weight, group["betas"][0]) for weight in weights]
-            updates = orthogonalize(torch.stack(directions).flatten(2))
+        momentum = group["betas"][0]
+        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        for weight in self.hidden:
+            if weight.grad is not None:
+                if not self.state[weight]:
+                    self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
+                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
+                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
+                weight.grad = None  # so that AdamW passes it by
+        for pairs in by_shape.values():
+            weights, nesterov_directions = zip(*pairs, strict=True)
+            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
             size = 0.2 * math.sqrt(max(updates.shape[1:]))
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
-                weight.grad = None  # so that AdamW passes it by
         super().step()
-
-    def look_ahead(self, weight: Any, decay: float) -> Tensor:
-        """Nesterov's momentum."""
-        if not self.state[weight]:
-            self.state[weight] = {"step": torch.zeros(()), "exp_avg": torch.zeros_like(weight)}
-        return weight.grad.lerp(self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - decay), decay)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each near 1, by five of Muon's Newton-Schulz steps."""
+    """Bring the singular values of each near 1, by five Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
@@ -676,6 +869,21 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
+def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
+    outer = set(nn.ModuleList(outer_layers).parameters())
+    return [weight for weight in network.parameters() if weight.ndim > 1 and weight not in outer]
+
+
+def make_optimizer(cfg: Settings, model: Translator, discriminator: Discriminators) -> Muon:
+    """One group of weights for each network. The discriminators are always trained by AdamW."""
+    groups = [{"params": model.parameters()}, {"params": discriminator.parameters()}]
+    optimizer = Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    if cfg.optimizer == "Muon":
+        coders = [each for each in model.modules() if isinstance(each, Coder)]
+        optimizer.hidden = [x for each in coders for x in hidden_weights(each, each.outer_layers)]
+    return optimizer
+
+
 def schedule(cfg: Settings, step: int) -> float:
     """The learning rate over its peak: linear warm-up, times linear decay or the cuts."""
     cuts = cfg.decay_factor ** (step // cfg.decay_every)
@@ -683,191 +891,746 @@ def schedule(cfg: Settings, step: int) -> float:
     return min(1, (step + 1) / (cfg.warmup + 1)) * decay
 
 
+# The loop
+
+
+@dataclasses.dataclass
+class Progress:
+    """The loop's own state. It is saved, so that a resumed run logs what an unbroken one does."""
+
+    step: int = 0
+    samples_seen: int = 0
+    best: float = math.inf  # the lowest valid_loss
+    bad_steps: int = 0  # skipped in a row
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
+
+
+class StopRequest(contextlib.ExitStack):
+    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
+
+    def __init__(self, max_minutes: float | None) -> None:
+        super().__init__()
+        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self.signal = ""
+        self.marker: Path | None = None  # if set, a signal is noted there at once
+
+    def __bool__(self) -> bool:
+        return bool(self.signal) or time.monotonic() > self.deadline
+
+    def listen(self) -> None:
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                previous = signal.signal(number, self.note)
+                self.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+    def note(self, number: int, _: object) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        if self.marker:
+            self.mark(self.marker)
+
+    def mark(self, path: Path) -> None:
+        """Tell a job script that the work is saved but unfinished, and why."""
+        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
+
+
+class Trackers:
+    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
+
+    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
+        self.board = self.wandb = None
+        if "tensorboard" in cfg.trackers and job.rank == 0:
+            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
+            self.board = folder.enter_context(board)
+        if "wandb" in cfg.trackers and job.rank == 0:
+            if not (identity := folder.path / "wandb_id").exists():
+                common.write_atomically(identity, os.urandom(16).hex().encode())
+            name = folder.path.resolve().name
+            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
+            wandb = importlib.import_module("wandb")
+            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
+            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
+            self.wandb = folder.enter_context(run)
+
+    def log(self, step: int, line: dict[str, float]) -> None:
+        if self.board and line:
+            for name, value in line.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()  # or a kill would lose points from before the checkpoint
+        if self.wandb and line:
+            self.wandb.log({"step": step} | line)
+
+
+def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
+    """Each metric's sum over the ranks, and whether any would stop. A step's one wait is here."""
+    shared = torch.stack([*metrics.values(), torch.full_like(metrics["loss"], stop)])
+    if job.world_size > 1:
+        dist.all_reduce(shared)
+    *sums, stops = shared.tolist()
+    return dict(zip(metrics, sums, strict=True)), stops > 0
+
+
+class DivergenceCheck:
+    """A finite gradient can still wreck the weights, so they are tried before they are saved."""
+
+    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
+        self.trial = trial
+        self.folder = folder
+        self.first_loss = sum(trial().values())
+        self.first_step = folder.saved_step
+        self.failures = 0  # in a row
+
+    def passes(self, step: int, last_chance: bool) -> bool:
+        loss = sum(self.trial().values())
+        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
+        self.failures = self.failures + 1 if diverged else 0
+        if diverged:
+            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+            if last_chance or self.failures == MAX_BAD_STEPS:
+                self.give_up(f"{cause} at step {step}")
+            say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return not diverged
+
+    def give_up(self, cause: str) -> NoReturn:
+        kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
+        if not self.folder.saved_step:
+            kept = "no checkpoint was saved"
+        elif self.folder.saved_step == self.first_step and not self.first_loss < DIVERGED:
+            kept = f"{self.folder.latest} may itself have diverged: copy a snapshot over it"
+        raise InputError(f"{cause}; {kept}. Lower lr, or try precision=fp32")
+
+
 @torch.no_grad()
-def validate(cfg: Settings, job: Job, model: Translator, examples: Examples) -> float:
-    """The error on hidden bands, and on shared ones in normalized units, at the latent's mean."""
-    total = torch.zeros((), dtype=torch.float64, device=job.device)
-    counts = [len(loader) for loader in examples.loaders.values()]
-    for piece in job.share(len(examples), cfg.micro_batch or math.ceil(cfg.batch_size / job.ranks)):
-        batch = examples.batch(None, piece)
-        for s, t in itertools.permutations(range(len(counts)), 2):
-            x = batch.x[t].to(job.device)
-            scenes = to_scenes(x, x.new_zeros(()), batch.wraps[t])
-            streams = common.generators(batch.seeds, job.device)
-            spare = common.noise_like(F.pad(x, (cfg.latent, 0)), streams)
-            seen = model.view(t, s, scenes._replace(spare=spare))
-            with job.autocast():
-                found = model.translate(s, t, seen, scenes)
-            skip = model.skips[s][t]
-            errors = (found - scenes.x).abs() / skip.scale.where(skip.shared == 0, 1)
-            total += average(errors, scenes.known).sum() / counts[t]
-    dist.all_reduce(total)
-    return total.item() / math.perm(len(counts), 2)
+def mean_losses(
+    cfg: Settings, job: Job, losses: Callable[[Batch], Losses], data: "Examples", step: int | None
+) -> dict[str, float]:
+    """Each term's mean over a step's global batch, or over all the `data` if `step` is None."""
+    count = len(data) if step is None else cfg.batch_size
+    sums: dict[str, float] = collections.defaultdict(float)
+    for piece in job.share(count, cfg.micro_batch or math.ceil(cfg.batch_size / job.world_size)):
+        batch = data.batch(step, piece)
+        with autocast(cfg, job.device):
+            for name, values in losses(batch).items():
+                sums[name] += values.double().sum().item()
+    ranks = [sums] * job.world_size
+    dist.all_gather_object(ranks, sums)
+    return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
 
 
-def train(cfg: Settings, job: Job, given: Collection[str] | None = None) -> None:
-    """Start the run, or resume it. The keys `given` hold even against an earlier release's run."""
-    run = common.Run(cfg, job, given)
-    cfg = run.cfg
-    bands, examples, held_out = load_data(cfg, run.saved, run.parent)
-    common.require_room_for(Translator, cfg, bands)
-    common.require_room_for(Discriminators, cfg, bands)
+def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
+    """The means since the log's last line, from when the time is counted too."""
+    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
+    seconds = time.monotonic() - since
+    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
+    line["data_wait_share"] = sum(waits) / seconds
+    progress.losses.clear()
+    waits.clear()
+    return line
+
+
+def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
+    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
+    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    fix = "restore it or use a new run_dir"
+    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
+    if cfg.batch_size < job.world_size:
+        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
+    for name in cfg.trackers:
+        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
+    parent = {}
+    if cfg.init_from and not saved:
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        before = common.restore(Settings, parent["config"]).values()
+        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
+        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+    return cfg, saved, parent
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
+        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+
+
+def renumber_sensors(weights: dict[str, Tensor], before: Bands, now: Bands) -> dict[str, Tensor]:
+    """A parent's weights, under the places that its sensors now have. Others' are left out."""
+    places = {str(at): str(list(now).index(name)) for at, name in enumerate(before) if name in now}
+    moved = {}
+    for name, weight in weights.items():
+        kind, *rest = name.split(".")
+        count = 2 if kind == "skips" else 1  # of the sensors that it belongs to
+        if set(rest[:count]) <= set(places):
+            moved[".".join([kind, *[places[at] for at in rest[:count]], *rest[count:]])] = weight
+    return moved
+
+
+def build_networks(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> tuple[Translator, Discriminators]:
+    bands = train_set.bands
+    with torch.device("meta"):  # count the weights before any is allocated
+        both = nn.ModuleList([Translator(cfg, bands, {}), Discriminators(cfg, bands)])
+    size = sum(weight.nbytes for weight in both.parameters())
+    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    sample = sum(x.nbytes for x in train_set.batch(0, [0]).x)
+    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
+    common.require_memory(held * sample, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
-    model = Translator(cfg, bands, examples.norms)
+    model = Translator(cfg, bands, train_set.norms)
     discriminator = Discriminators(cfg, bands)
-    check_tiles(model, cfg.tile)
-    if not run.saved:
-        model.fit_skips(examples)
-    if parent := run.parent:
-        common.inherit_weights(model, common.renumbered(parent["ema"], parent["bands"], bands))
-        if parent["config"]["adv_widths"] == cfg.adv_widths:
-            weights = common.renumbered(parent["discriminator"], parent["bands"], bands)
-            common.inherit_weights(discriminator, weights)
-    if cfg.disagreement and not run.saved:
-        model.fit_responses(examples)
-    modules = [model.to(job.device), discriminator.to(job.device)]
-    ddps = [DistributedDataParallel(each, gradient_as_bucket_view=True) for each in modules]
-    if job.device.type == "cpu" and job.ranks > 2:
-        for ddp in ddps:
-            ddp.register_comm_hook(None, average_in_rank_order)
-    compiled = job.device.type == "cuda" if cfg.compile == "auto" else cfg.compile
-    forward, discriminate = (common.compile_network(ddp) if compiled else ddp for ddp in ddps)
-    networks = (model, forward, discriminator, discriminate)
-    optimizer = (Muon if cfg.optimizer == "Muon" else torch.optim.AdamW)(
-        model.named_parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True
-    )
-    optimizer.add_param_group({"params": discriminator.named_parameters()})
-    scaler = torch.GradScaler(job.device.type, enabled=job.dtype == torch.float16)
-    ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "ema": ema}
-    state |= {"discriminator": discriminator, "bands": bands}
-    plain = (model, model, discriminator, discriminator)
-    trial = functools.partial(translation_losses, cfg, plain, device=job.device)
+    model.check_tiles(cfg.tile)
+    if saved:
+        load_weights(model, saved["model"])
+        load_weights(discriminator, saved["discriminator"])
+    else:
+        model.fit_skips(train_set)
+        if parent:
+            weights = renumber_sensors(parent["ema"], parent["bands"], bands)
+            load_weights(model, model.state_dict() | weights)
+        if parent and parent["config"]["adv_widths"] == cfg.adv_widths:
+            weights = renumber_sensors(parent["discriminator"], parent["bands"], bands)
+            load_weights(discriminator, discriminator.state_dict() | weights)
+        if cfg.disagreement:
+            model.fit_responses(train_set)
+    return model.to(job.device), discriminator.to(job.device)
 
-    with run.training(examples, state, trial):  # resumes, locks the folder and catches signals
-        for batches in run.batches():
-            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, run.place)
-            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, run.place)
-            loss = torch.zeros((), device=job.device)
+
+@torch.no_grad()
+def validate(cfg: Settings, job: Job, model: Translator, valid_set: "Examples") -> float:
+    """The error on hidden bands, and on shared ones in normalized units, at the latent's mean."""
+    counts = [len(rows) for rows in valid_set.rows.values()]
+
+    def losses(batch: Batch) -> Losses:
+        terms = []
+        for s, t in itertools.permutations(range(len(counts)), 2):
+            x = batch.x[t]
+            scenes = to_scenes(x, x.new_zeros(()), batch.wraps[t])
+            noise = noise_like(F.pad(x, (cfg.latent, 0)), generators(batch.seeds, job.device))
+            seen = model.as_seen_by(t, s, scenes._replace(extra_noise=noise))
+            skip = model.skip(s, t)
+            errors = (model.translate(s, t, seen, scenes) - scenes.x).abs()
+            errors = errors / skip.scale.where(skip.shared == 0, 1)
+            terms.append(average(errors, scenes.known) * len(valid_set) / counts[t])
+        return {"loss": torch.stack(terms).mean(0)}
+
+    return mean_losses(cfg, job, losses, valid_set, None)["loss"]
+
+
+def train(cfg: Settings, job: Job) -> None:
+    """Start the run in `run_dir`, or resume it."""
+    stop = StopRequest(cfg.max_minutes)
+    with common.RunFolder(cfg.run_dir) as folder, stop:
+        cfg, saved, parent = open_run(cfg, job, folder.latest)
+        train_set, valid_set = load_data(cfg, job.device, saved, parent)
+        model, discriminator = build_networks(cfg, job, train_set, saved, parent)
+        ddps = [distribute(cfg, job, network) for network in (model, discriminator)]
+        networks = Networks(model, ddps[0], discriminator, ddps[1])
+        optimizer = make_optimizer(cfg, model, discriminator)
+        dtype = compute_dtype(cfg, job.device)
+        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
+        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        names = [name for name, _ in model.named_parameters()]
+        progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
+            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
+            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
+            ema.num_updates = saved["ema_updates"]
+        del saved, parent
+
+        def training_state() -> Checkpoint:
+            return dataclasses.asdict(progress) | {
+                "model": model.state_dict(),
+                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
+                "ema_updates": ema.num_updates,
+                "optimizer": optimizer.state_dict()["state"],
+                "scaler": scaler.state_dict(),
+                "discriminator": discriminator.state_dict(),
+                "bands": model.bands,
+            }
+
+        def read_batches(step: int) -> list[Batch]:
+            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+            return [train_set.batch(step, piece) for piece in pieces]
+
+        steps = range(progress.step, cfg.steps)  # on the schedule
+        if cfg.samples:  # batch_size may have changed along the way
+            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
+            steps = range(cfg.steps - left, cfg.steps)
+        if not steps:
+            return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
+        weights = sum(weight.numel() for weight in model.parameters())
+        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
+        verb = "resuming" if progress.step else "starting"
+        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
+        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        trackers = Trackers(cfg, job, folder)
+        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
+            progress.best = validate(cfg, job, load(best, job.device), valid_set)
+        unwrapped = Networks(model, model, discriminator, discriminator)
+        trial_losses = functools.partial(translation_losses, cfg, unwrapped)
+        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
+        divergence = DivergenceCheck(trial, folder)
+        reader = common.prefetch(read_batches, steps, cfg.workers)
+        bar = common.progress_bar("training", steps, progress.step)
+        waits = []
+        since = time.monotonic()
+        stop.listen()
+
+        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
+            waits.append(waited)
+            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, schedule_step)
+            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, schedule_step)
+            totals: Losses = {}
             for batch in batches:
-                sharing = batch is batches[-1] and job.ranks > 1
+                sync_gradients = batch is batches[-1] and job.world_size > 1
                 with contextlib.ExitStack() as accumulating:
-                    for ddp in () if sharing else ddps:
-                        accumulating.enter_context(ddp.no_sync())
-                    with job.autocast():
-                        terms = translation_losses(cfg, networks, batch, job.device)
-                    part = torch.stack(list(terms.values())).sum(1) / cfg.batch_size
-                    scaler.scale(part.sum() * job.ranks).backward()  # DDP divides by the ranks
-                loss = loss + part.detach()
+                    if not sync_gradients:
+                        for ddp in ddps:
+                            accumulating.enter_context(ddp.no_sync())
+                    with autocast(cfg, job.device):
+                        losses = translation_losses(cfg, networks, batch)
+                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+                for name, mean in zip(losses, means.detach(), strict=True):
+                    totals[name] = totals.get(name, 0) + mean
             scaler.unscale_(optimizer)
-            limit = cfg.grad_clip or math.inf
-            norms = {"grad_norm": nn.utils.clip_grad_norm_(model.parameters(), limit)}
+            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            totals["grad_norm"] = grad_norm / job.world_size
             if cfg.adv_weight:
-                norms["adv_grad_norm"] = nn.utils.clip_grad_norm_(discriminator.parameters(), limit)
+                grad_norm = clip_grad_norm_(discriminator.parameters(), cfg.grad_clip or math.inf)
+                totals["adv_grad_norm"] = grad_norm / job.world_size
 
-            finite = run.agree(dict(zip(terms, loss, strict=True)), norms)  # the one wait in a step
-            if finite:
+            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
+            step = progress.step = progress.step + 1
+            progress.samples_seen += cfg.batch_size
+            if math.isfinite(sum(metrics.values())):
                 scaler.step(optimizer)
                 ema.update()
+                progress.bad_steps = 0
+                for name, value in metrics.items():
+                    progress.losses.setdefault(name, []).append(value)
+            else:
+                progress.bad_steps += 1
+                say(f"step {step}: skipped, as the gradient is not finite")
+                if progress.bad_steps >= MAX_BAD_STEPS:
+                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
             scaler.update()
             optimizer.zero_grad()
 
-            scores = {}
-            if held_out and run.due(cfg.valid_every):
+            last = schedule_step == steps[-1]
+            line = {}
+            if step % cfg.log_every == 0 or last:
+                line = summarize(cfg, progress, waits, since)
+                line["lr"] = optimizer.param_groups[0]["lr"]
+                since = time.monotonic()
+            if valid_set and (step % cfg.valid_every == 0 or last):
                 with ema.average_parameters():
-                    scores["valid_loss"] = validate(cfg, job, model, held_out)
-            run.finish_step(scores)  # logs and saves when due
+                    line["valid_loss"] = validate(cfg, job, model, valid_set)
+            folder.log(step, line)
+            trackers.log(step, line)
+
+            valid_loss = line.get("valid_loss", math.inf)
+            files = ["best.pt"] if valid_loss < progress.best else []
+            if cfg.snapshot_every and step % cfg.snapshot_every == 0:
+                files.append(f"snapshot_{step:07d}.pt")
+            due = step % cfg.checkpoint_every == 0 or divergence.failures
+            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+                files.append("checkpoint.pt")
+            if files and divergence.passes(step, last_chance=last or stopping):
+                progress.best = min(progress.best, valid_loss)
+                for name in files:
+                    folder.save(name, training_state())
+            if stopping:
+                break
+        if last:
+            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
+            say(f"finished at step {step}: {folder.latest}")
+        else:
+            common.on_first_rank(stop.mark, folder.path / "stopped")
+            say(f"stopped at step {step}; the same command resumes")
 
 
-# Sampling
+# The data
 
 
-def translate_tile(
-    cfg: Settings,
-    job: Job,
-    model: Translator,
-    pair: list[int],
-    read: Callable[[list[Array]], Array],
-    span: list[range],
-    grid: tuple[int, ...],
-    seed: int,
-) -> Array:
-    """(bands, *sides), normalized: the cells in `span`, as the whole scene would give them."""
-    axes = list(zip(span, grid, cfg.wraps, strict=True))
-    wraps = tuple(wrap and len(own) == side for own, side, wrap in axes)
-    halos = [common.with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes]
-    cells, inside = map(list, zip(*halos, strict=True))
-    x = torch.from_numpy(read(cells)).movedim(0, -1)[None].to(job.device)
-    white = normal_noise(seed, cfg.latent, cells)
-    whole = normal_noise(seed, cfg.latent, [np.zeros(1)] * cfg.ndim)
-    noise = latent_noise(cfg, white, whole) if cfg.members else torch.zeros(())
-    scenes = to_scenes(x.contiguous(), noise.to(job.device), wraps)
-    with job.autocast():
-        y = model.translate(pair[0], pair[1], scenes.x, scenes)
-    require(y.isfinite().all(), "the output is not finite; try precision=fp32")
-    return y.where(scenes.known > 0, math.nan)[0, *inside].movedim(-1, 0).numpy(force=True)
+def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
+    example = '{"a": {"train_data": "a.npy", "bands": ["red", "nir"]}, "b": {...}}'
+    require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
+    sensors = {}
+    for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
+        if not (isinstance(values, dict) and values.get("train_data") and values.get("bands")):
+            raise InputError(f"sensor '{name}' needs train_data and bands, as in {example}")
+        sensors[name] = Sensor(**values)
+    bands = {name: list(map(str, sensor.bands)) for name, sensor in sensors.items()}
+    for name, own in bands.items():
+        for band in own:
+            require(own.count(band) == 1, f"sensor '{name}' names '{band}' twice; rename one")
+        shared = any(set(own) & set(bands[other]) for other in bands if other != name)
+        require(shared, f"sensor '{name}' shares no band with another; give like bands one name")
+    return sensors, bands
 
 
-def check_tiles(model: Translator, needed: object) -> None:
-    """Refuse a changed network that its tiles would not reproduce."""
-    source, target, *_ = model.bands
-    fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
-    translate = functools.partial(generate, source=source, target=target)
-    common.check_tiles(translate, model, source, 2 * model.halo + 4, model.halo + 2, needed, fix)
+def all_bands(bands: Bands) -> list[str]:
+    """In order of first mention, which is that of a list of transforms."""
+    return list(dict.fromkeys(itertools.chain(*bands.values())))
 
 
-def synthesize(model: Translator, call: common.Prediction) -> None:
+def band_vectors(cfg: Settings, bands: Bands, name: str) -> Vectors:
+    """A sensor's vectors, as channels. A number that names no band is a place in `all_bands`."""
+    order = all_bands(bands)
+    lookup = {str(place): band for place, band in enumerate(order)} | {band: band for band in order}
+    vectors = [[lookup.get(str(band)) for band in vector] for vector in cfg.vectors]
+    used = list(itertools.chain(*vectors))
+    if any(len(vector) != cfg.ndim for vector in vectors) or len({*used} - {None}) < len(used):
+        raise InputError(f"vectors must list {cfg.ndim} of {order} for each vector, and none twice")
+    own = [tuple(bands[name].index(b) for b in vector if b in bands[name]) for vector in vectors]
+    require({*map(len, own)} <= {0, cfg.ndim}, f"vectors: sensor '{name}' has only a part of one")
+    return tuple(vector for vector in own if vector)
+
+
+def fit_band_norms(cfg: Settings, bands: Bands, train: Split) -> Norms:
+    """Each band gets one mean and deviation, pooled over the sensors that have it."""
+    order = all_bands(bands)
+    transforms: Transforms = common.one_each(cfg.transform, len(order), "transform", f"for {order}")
+    epsilons = common.one_each(cfg.log_epsilon, len(order), "log_epsilon", f"for {order}")
+    norms = {}
+    for name, fields in train.items():
+        places = [order.index(band) for band in bands[name]]
+        transform = tuple(transforms[at] for at in places)
+        epsilon = tuple(epsilons[at] for at in places)
+        vectors = band_vectors(cfg, bands, name)
+        norms[name] = common.fit_norm(fields, transform, epsilon, vectors)
+        if cfg.augment:
+            common.warn_of_vectors(fields.name, norms[name], vectors)
+    for band in order:
+        owners = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
+        means = torch.stack([norm.mean[at] for norm, at in owners])
+        stds = torch.stack([norm.std[at] for norm, at in owners])
+        for norm, at in owners:
+            norm.mean[at] = means.mean()
+            norm.std[at] = (stds.square().mean() + means.var(correction=0)).sqrt()
+    return norms
+
+
+def inherit_band_norms(bands: Bands, norms: Norms, parent: Checkpoint) -> None:
+    """For `init_from`: a band that the parent knew keeps its scale, in a new sensor too."""
+    for old_name, old in common.norms_in(parent).items():
+        old_bands = parent["bands"][old_name]
+        if bands.get(old_name, old_bands) != old_bands:
+            raise InputError(f"sensor '{old_name}' had the bands {old_bands}; match or rename it")
+        for name, norm in norms.items():
+            places = [at for at, band in enumerate(bands[name]) if band in old_bands]
+            old_places = [old_bands.index(bands[name][at]) for at in places]
+            if ((old.std[old_places] == 0) & (norm.std[places] > 0)).any():
+                raise InputError("a band was constant for the model of init_from; drop init_from")
+            norm.mean[places] = old.mean[old_places]
+            norm.std[places] = old.std[old_places]
+
+
+class Examples:
+    """The training or validation set. The sensors' scenes are unpaired, so each has its order."""
+
+    def __init__(
+        self, cfg: Settings, bands: Bands, fields: Split, norms: Norms, device: torch.device
+    ) -> None:
+        self.cfg = cfg
+        self.bands = bands
+        self.fields = fields
+        self.norms = norms
+        self.device = device
+        self.vectors = {name: band_vectors(cfg, bands, name) for name in bands}
+        self.holed = {name: bool(cfg.crop and norm.missing.any()) for name, norm in norms.items()}
+        self.rows = {}
+        self.shufflers = {}
+        for place, (name, own) in enumerate(fields.items()):
+            blank = common.blank_rows({name: own}, norms, whole_cells=True)
+            self.rows[name] = np.flatnonzero(~blank).tolist()
+            size = [min(side, cfg.crop or side) for side in own.grid]
+            seeds = [cfg.seed, common.ORDER, place]
+            self.shufflers[name] = Shuffler(len(self.rows[name]), seeds, own.grid, size, cfg.wraps)
+
+    def __len__(self) -> int:
+        return max(map(len, self.rows.values()))
+
+    def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Tensor:
+        """(bands, *sides) in physical units. In validation, a sensor that has run out gives NaN."""
+        rows = self.rows[name]
+        for _ in range(CROP_TRIES):
+            crop = self.shufflers[name].crop(rng, augment)
+            x = self.fields[name].read(rows[index % len(rows)], crop.cells, self.device)
+            if not (self.holed[name] and x.isnan().any(0).all()):
+                break
+        return crop.apply_symmetry(x, self.vectors[name]) if index < len(rows) else x * math.nan
+
+    def encode(self, name: str, scenes: list[Tensor]) -> Tensor:
+        return self.norms[name].encode(torch.stack(scenes)).movedim(1, -1).contiguous()
+
+    def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
+        """Some positions of a step's global batch, or of the whole set if `step` is None."""
+        cfg = self.cfg
+        scenes: dict[str, list[Tensor]] = {name: [] for name in self.bands}
+        seeds = []
+        for position in positions:
+            rng = common.sample_rng(cfg.seed, step, position)
+            for name, shuffler in self.shufflers.items():
+                index = position
+                if step is not None:
+                    index = shuffler.pick(step * cfg.batch_size + position)
+                scenes[name].append(self.read(name, index, rng, cfg.augment and step is not None))
+            seeds.append(int(rng.integers(2**63)))
+        x = [self.encode(name, own) for name, own in scenes.items()]
+        return Batch(x, seeds, [shuffler.wraps for shuffler in self.shufflers.values()])
+
+    def patches(self, name: str) -> Tensor:
+        """(N, *sides, bands): small parts of many scenes."""
+        parts = []
+        for index in common.spread_out(len(self.rows[name]), 512):
+            x = self.read(name, index, common.sample_rng(self.cfg.seed, None, index), False)
+            parts.append(x[:, *[slice(16)] * self.cfg.ndim].clone())
+        return self.encode(name, parts).cpu()
+
+    def moments(self, name: str) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of the normalized bands, over many scenes' whole cells."""
+        fields = self.fields[name]
+        total = torch.zeros((), dtype=torch.float64)
+        for row, cells in itertools.product(common.spread_out(len(fields), 512), fields.slabs()):
+            x = self.norms[name].encode(fields.read(row, cells)).flatten(1).double()
+            x = F.pad(x[:, ~x.isnan().any(0)], (0, 0, 1, 0), value=1)
+            total = total + x @ x.T
+        require(total[0, 0], f"{fields.name} has no cell with all its bands; drop the patchy one")
+        mean, products = (total[1:] / total[0, 0]).split([1, fields.channels], dim=1)
+        return mean[:, 0], products - mean * mean.T
+
+
+def load_data(
+    cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
+) -> tuple[Examples, Examples | None]:
+    sensors, bands = read_sensors(cfg)
+
+    def open_sensors(key: str) -> Split:
+        fields = {}
+        for name, sensor in sensors.items():
+            source = getattr(sensor, key)
+            require(source, f"sensor '{name}' has no {key}; give it for all or for none")
+            fields[name] = Fields(f"{key} of {name}", source, cfg.ndim, len(sensor.bands))
+        return fields
+
+    train = open_sensors("train_data")
+    validated = any(sensor.valid_data for sensor in sensors.values())
+    valid = open_sensors("valid_data") if validated else {}
+    if saved:
+        common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
+        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
+    else:
+        norms = fit_band_norms(cfg, bands, train)
+        if parent:
+            inherit_band_norms(bands, norms, parent)
+    valid_norms = {name: norms[name].check_range(valid[name], True) for name in valid}
+    train_set = Examples(cfg, bands, train, norms, device)
+    return train_set, Examples(cfg, bands, valid, valid_norms, device) if valid else None
+
+
+# Prediction, and the entry points
+
+
+def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.device) -> Tensor:
+    """(seeds, *sides): random integers (SplitMix64) that are the same for a cell in any tile."""
+
+    def shifted(z: Tensor, by: int) -> Tensor:  # as if it were unsigned
+        return z >> by & (1 << 64 - by) - 1
+
+    z = to_device(seeds, device)
+    for along in cells:
+        z = z[..., None] + to_device(along, device) * (0x9E3779B97F4A7C15 - 2**64)
+        z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+        z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
+    return shifted(z, 64 - bits).float()
+
+
+def normal_noise(seeds: Sequence[int], channels: int, cells: Cells, device: torch.device) -> Tensor:
+    """(seeds, *sides, channels), white and standard normal."""
+    bits = hash_cells(seeds, [*cells, np.arange(channels)], 23, device)
+    return torch.special.ndtri((bits + 0.5) / 2**23)
+
+
+def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
+    """The trained channels, at the place and the dates of the input that `given` describes."""
+    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
+    channels = norm.about.get("channels", [{}] * norm.channels)
+    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+
+
+class Sampler:
     """The target's bands for each scene of the input, in strips of tiles."""
-    cfg = call.cfg
-    bands = model.bands
-    source = str(cfg.source)
-    target = str(cfg.target)
-    for key, name in {"source": source, "target": target}.items():
-        require(name in bands, f"{key} is {name}; set it to one of the sensors {list(bands)}")
-    if not set(bands[source]) & set(bands[target]):
-        say(f"{source} and {target} share no band: going through a third sensor is more accurate")
-    fields = call.open_input(model.norms[source], f"{source} has")
-    grid = fields.grid
-    say(f"writing the bands {', '.join(bands[target])}")
 
-    def read(row: int, cells: list[Array]) -> Array:
-        return model.norms[source].encode(fields.read(row, cells))
+    def __init__(self, cfg: Settings, model: Translator) -> None:
+        self.cfg = cfg
+        self.model = model
+        self.device = next(model.parameters()).device
+        bands = model.bands
+        self.source = str(cfg.source)
+        self.target = str(cfg.target)
+        for key, name in {"source": self.source, "target": self.target}.items():
+            require(name in bands, f"{key} is {name}; set it to one of the sensors {list(bands)}")
+        if not set(bands[self.source]) & set(bands[self.target]):
+            say("source and target share no band: going through a third sensor is more accurate")
+        if cfg.input is None:
+            raise InputError("input is not set; give input=FILE")
+        self.input = Fields("input", cfg.input, cfg.ndim, len(bands[self.source]))
+        self.checksums = model.norms[self.source].check_range(self.input).checksums.tolist()
+        self.count = len(self.input)
+        grid = self.input.grid
+        say(f"writing the bands {', '.join(bands[self.target])}")
 
-    call.begin((len(fields), len(bands[target]), *grid))
-    pair = [list(bands).index(name) for name in (source, target)]
-    for index, across, spans in call.strips(len(fields), grid, cfg.tile or max(grid)):
-        seed = call.seed(index)
-        scene = functools.partial(read, index % len(fields))
-        tiles = [translate_tile(cfg, call.job, model, pair, scene, s, grid, seed) for s in spans]
-        call.write(index, model.norms[target].decode(np.concatenate(tiles, axis=-1)), across)
+        norm = model.norms[self.target]
+        members = [cfg.members] if cfg.members else []
+        self.shape = (*members, self.count, norm.channels, *grid)
+        self.description = describe_prediction(norm, grid, self.input.description)
+        if not norm.about:
+            self.description["channels"] = [{"name": band} for band in bands[self.target]]
+        tile = cfg.tile or max(grid)
+        *across, self.along = [[range(n)[at : at + tile] for at in range(0, n, tile)] for n in grid]
+        self.strips = list(itertools.product(*across))  # rows of tiles along the last axis
+        self.pieces = (cfg.members or 1) * self.count * len(self.strips)
+        self.batch_size = 1
+        if len(self.strips) == len(self.along) == 1:  # small fields go in batches
+            self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
+
+    def seed(self, sample: int) -> int:
+        """For the noise of a sample, counted through all members. Other inputs get other noise."""
+        checksums = [] if self.cfg.common_noise else self.checksums
+        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
+        return int(rng.integers(2**63))
+
+    @torch.no_grad()
+    def draw_tile(self, samples: range, tile: list[range]) -> Tensor:
+        """(samples, bands, *sides) in physical units, as the whole scene would give them."""
+        cfg = self.cfg
+        model = self.model
+        axes = list(zip(tile, self.input.grid, cfg.wraps, strict=True))
+        wraps = tuple(wrap and len(own) == side for own, side, wrap in axes)
+        halos = [with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes]
+        cells, inside = zip(*halos, strict=True)
+        x = torch.stack([self.input.read(at % self.count, cells, self.device) for at in samples])
+        x = model.norms[self.source].encode(x).movedim(1, -1).contiguous()
+        noise = x.new_zeros(())
+        if cfg.members:
+            seeds = [self.seed(sample) for sample in samples]
+            white = normal_noise(seeds, cfg.latent, cells, self.device)
+            whole = normal_noise(seeds, cfg.latent, [np.arange(1)] * cfg.ndim, self.device)
+            noise = latent_noise(cfg, white, whole)
+        scenes = to_scenes(x, noise, wraps)
+        s, t = (list(model.bands).index(name) for name in (self.source, self.target))
+        with autocast(cfg, self.device):
+            y = model.translate(s, t, scenes.x, scenes)
+        require(y.isfinite().all(), "the output is not finite; try precision=fp32")
+        y = y.where(scenes.known > 0, math.nan)[:, *inside]
+        return model.norms[self.target].decode(y.movedim(-1, 1))
+
+    def draw(self, pieces: range) -> Iterator[Block]:
+        """A piece is one strip of one member of one sample."""
+        for first in pieces[:: self.batch_size]:
+            sample, strip = divmod(first, len(self.strips))
+            samples = range(sample, sample + min(self.batch_size, pieces.stop - first))
+            across = self.strips[strip]
+            tiles = [self.draw_tile(samples, [*across, along]) for along in self.along]
+            corner = [0, *(cells.start for cells in across), 0]
+            for sample, values in zip(samples, torch.cat(tiles, dim=-1), strict=True):
+                yield sample, values, corner
+
+
+def averaged_model(saved: Checkpoint, device: str | torch.device) -> Translator:
+    with torch.random.fork_rng(devices=[]):
+        cfg = common.restore(Settings, saved["config"])
+        model = Translator(cfg, saved["bands"], common.norms_in(saved))
+    load_weights(model, saved["ema"])
+    return model.requires_grad_(False).eval().to(device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Translator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    cfg, saved = common.open_checkpoint(path, Settings)
-    with torch.random.fork_rng(devices=[]):
-        model = Translator(cfg, saved["bands"], common.norms_in(saved))
-    common.load_weights(model, saved["ema"])
-    return model.requires_grad_(False).eval().to(device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
 
 
-def generate(model: Translator, x: Any, **keys: Any) -> Any:
-    """What `predict` writes for the scenes `x`, (N, C, *grid) in physical units, and these keys."""
-    return common.generate(synthesize, model, MODEL_KEYS, x, keys)
+def sampling_settings(cfg: Settings, model: Translator) -> Settings:
+    trained = model.cfg.values()
+    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+
+
+def generate(model: Translator, x: Values | None = None, **keys: Any) -> Values:
+    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
+    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
+        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
+    with common.quiet():
+        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
+        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        device = x.device if isinstance(x, Tensor) else "cpu"
+        y = torch.empty(0)
+        for sample, values, corner in sampler.draw(range(sampler.pieces)):
+            if not len(y):  # made from a block, so that it works inside torch.func.vmap
+                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
+            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
+            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
+    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
+
+
+def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
+    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
+    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
+    if job.rank > 0:
+        return dist.send_object_list(parcels, dst=0)
+    for rank in range(job.world_size):
+        if rank > 0:
+            dist.recv_object_list(parcels, src=rank)
+        for block in parcels[0]:
+            output.write(*block)
+    output.note_progress(done)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    model = load(cfg.checkpoint or Path(cfg.run_dir, "checkpoint.pt"), job.device)
-    check_tiles(model, cfg.tile)
-    common.predict(synthesize, model, MODEL_KEYS, cfg, job)
+    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
+    stop = StopRequest(cfg.max_minutes)
+    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    model = averaged_model(saved, job.device)
+    cfg = sampling_settings(cfg, model)
+    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
+    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
+    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
+    common.require_spared(path, sources, "the run's data or the input")
+    model.check_tiles(cfg.tile)
+    sampler = Sampler(cfg, model)
+    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
+    work += [job.device.type, compute_dtype(cfg, job.device)]
+    with output, stop:
+        stop.listen()
+        done = common.on_first_rank(output.create, repr(work).encode())
+        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
+        stops = [False] * job.world_size
+        for start in common.progress_bar("predicting", rounds):
+            if any(stops):
+                common.on_first_rank(stop.mark, output.marker)
+                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
+            pieces = range(start, sampler.pieces)[: rounds.step]
+            each = math.ceil(len(pieces) / job.world_size)
+            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
+            if job.rank == 0:  # only after some work, or a job could requeue for ever
+                stop.marker = output.marker
+            dist.all_gather_object(stops, bool(stop))
+        stop.marker = None
+        common.on_first_rank(output.finish)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, __doc__)
+        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
         job = join_job(cfg, training=command == "train")
         if command == "train":
-            train(cfg, job, common.command_line_keys())
+            train(cfg, job)
         else:
             predict(cfg, job)
         dist.destroy_process_group()

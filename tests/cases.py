@@ -17,7 +17,7 @@ CASES = {
         DATA | INPUTS | {"input_noise": 0.1},
         {"sample_steps": 4, "stochasticity": 0.5},
     ),
-    "train_consistency": ("consistency_loss", DATA, {"factor": 2}),
+    "train_consistency": ("compute_losses", DATA, {"factor": 2}),
     "train_fields": (
         "field_losses",
         {"train_data": "train_fine.npy", "valid_data": "valid_fine.npy", "factor": 2}

@@ -19,11 +19,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
+import common
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform != "linux":
     del ENVIRONMENT["GLOO_SOCKET_IFNAME"]
+
+
+CPU = torch.device("cpu")
 
 
 class Terminal(io.StringIO):
@@ -45,7 +50,8 @@ def call(module, *arguments, status=0, **settings):
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
         ):
-            importlib.import_module(module).main()
+            is_tool = (ROOT / f"tools/{module}.py").exists()
+            importlib.import_module(f"tools.{module}" if is_tool else module).main()
     except SystemExit as stop:
         code = stop.code
     finally:
@@ -170,3 +176,23 @@ def copy_of(script, name, *changes):
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
+
+
+def examples_of(script, **keys):
+    """The training set, which holds its `cfg` and its `norms`."""
+    cfg = script.Settings(**keys)
+    if getattr(cfg, "sigma_max", None) == "auto":
+        cfg.sigma_max = 80.0
+    return script.load_data(cfg, CPU, {}, {})[0]
+
+
+def normalization(x, transform="none", epsilon=0.0):
+    return common.Normalization.fit(common.Fields("data", x, x.ndim - 2), transform, epsilon, False)
+
+
+def encode(norm, x):
+    return norm.encode(torch.as_tensor(x)).numpy()
+
+
+def decode(norm, x):
+    return norm.decode(torch.as_tensor(x)).numpy()

@@ -5,6 +5,7 @@
 The word POISON makes rank 1's third loss NaN. Each rank reports the weights that it ends with.
 """
 
+import collections
 import importlib
 import itertools
 import json
@@ -16,13 +17,11 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map
 
-import common
-
 module, loss_name, commands = sys.argv[1:]
 script = importlib.import_module(module)
 loss = getattr(script, loss_name)
 rank = int(os.environ["RANK"])
-finish_step = common.Run.finish_step
+distribute = script.distribute
 
 
 def poisoned(*args, **kwargs):
@@ -30,17 +29,19 @@ def poisoned(*args, **kwargs):
     return tree_map(lambda term: term * factor, loss(*args, **kwargs))
 
 
-def reporting(run, scores):
-    networks = {k: v.state_dict() for k, v in run.state.items() if isinstance(v, torch.nn.Module)}
-    torch.save(networks, f"{run.cfg.run_dir}.rank{rank}")
-    finish_step(run, scores)
+def watched(cfg, job, network):
+    networks[f"{cfg.run_dir}.rank{rank}"].append(network)
+    return distribute(cfg, job, network)
 
 
 for words in json.loads(commands):
     calls = itertools.count(1)
+    networks = collections.defaultdict(list)
     sys.argv = [f"{module}.py", *(word for word in words if word != "POISON")]
     with (
         mock.patch.object(script, loss_name, poisoned if "POISON" in words else loss),
-        mock.patch.object(common.Run, "finish_step", reporting),
+        mock.patch.object(script, "distribute", watched),
     ):
         script.main()
+    for path, held in networks.items():
+        torch.save([network.state_dict() for network in held], path)

@@ -9,27 +9,23 @@ import numpy as np
 import pytest
 import torch
 
-import common
 import train_score
-from benchmarks import gpu, peers, speed
+from benchmarks import ensembles, harness, peers, scaling, sensors, speed
 
 
 @pytest.mark.parametrize("name", speed.PUBLISHED)
 def test_a_published_size_builds_and_has_a_gradient_for_every_weight(name, monkeypatch):
     """On the meta device, which computes shapes alone."""
     channels, _, side, _ = speed.PUBLISHED[name]
-    script, cfg = speed.on_random_data(Path(), name, channels, side, 13 if "rea" in name else 1)
+    script, cfg = harness.on_random_data(Path(), name, channels, side, 13 if "rea" in name else 1)
     cfg.crop = None
-    if name.startswith("gan"):
-        examples = script.load_data(cfg, {})[1]
-    else:
-        examples = script.load_data(cfg, {}, *[{}] * name.startswith("fields"))[0]
-    networks, loss = speed.plain_networks(script, cfg, examples)
+    cfg.sigma_max = 80
+    examples = script.load_data(cfg, torch.device("meta"), {}, {})[0]
+    networks, losses = speed.plain_networks(script, examples)
     together = torch.nn.ModuleList(networks).to("meta")
-    for module in (common, script):  # the meta device has no generators of its own
-        monkeypatch.setattr(module, "generators", lambda *_: [None], raising=False)
+    monkeypatch.setattr(script, "generators", lambda *_: [None])  # the meta device has none
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    loss(examples.batch(0, [0]), torch.device("meta")).sum().backward()
+    sum(losses(examples.batch(0, [0])).values()).sum().backward()
     weights = [weight for weight in together.parameters() if weight.requires_grad]
     assert all(weight.grad is not None for weight in weights)
     megabytes = {"score_quijote": 39, "score_cosmo_rea": 235, "consistency_era5": 52}
@@ -37,11 +33,11 @@ def test_a_published_size_builds_and_has_a_gradient_for_every_weight(name, monke
     assert sum(w.nbytes for w in weights) / 1e6 == pytest.approx(megabytes[name], rel=0.1)
 
 
-@pytest.mark.parametrize("name", speed.DEMOS)
+@pytest.mark.parametrize("name", harness.DEMOS)
 def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch):
     monkeypatch.setattr(speed, "TURN", 0)
     monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
-    script, cfg = speed.in_full(Path(), name, speed.DEMOS[name][0], 12, widths=[8])
+    script, cfg = speed.in_full(Path(), name, harness.DEMOS[name][0], 12, widths=[8])
     layouts, convolve = set(), getattr(torch.nn.functional, conv := f"conv{cfg.ndim}d")
 
     def watched(x, *args, **options):
@@ -69,8 +65,8 @@ def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch
 @pytest.mark.slow
 def test_scaling_sets_one_run_of_two_ranks_beside_two_of_one(capfd):
     small = {"widths": [8], "batch_size": 3, "device": "cpu", "precision": "fp32"}
-    cfg = speed.on_random_data(Path(), "consistency", 1, 8, **small)[1]
-    speed.scaling("consistency", cfg, steps=1, rounds=1)
+    cfg = harness.on_random_data(Path(), "consistency", 1, 8, **small)[1]
+    scaling.scaling("consistency", cfg, steps=1, rounds=1)
     assert sorted(re.findall(r"(\d) ranks on cpu", capfd.readouterr().err)) == ["1", "1", "2"]
     configs = [json.loads(path.read_text()) for path in Path().glob("*/config.json")]
     assert sorted(config["batch_size"] for config in configs) == [3, 3, 6]
@@ -82,7 +78,7 @@ def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng):
     np.save("x.npy", rng.random((96, 1, 4, 4)))
     tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
     monkeypatch.setattr(
-        peers, "experiment", lambda name, **keys: speed.experiment(name, **keys | tiny)
+        peers, "experiment", lambda name, **keys: harness.experiment(name, **keys | tiny)
     )
     seconds, losses = peers.learning_curve(Path(), "score_mrms", 0.01, 20).T
     assert len(seconds) > 2 and seconds[-2] < 20 <= seconds[-1]
@@ -93,7 +89,7 @@ def test_euler_maruyama_draws_a_known_gaussian():
     def denoise(x, sigma):
         return 3 + (x - 3) * 0.25 / (0.25 + sigma**2)
 
-    x = peers.euler_maruyama(train_score.Settings(), denoise, torch.zeros(20000), 1000)
+    x = peers.euler_maruyama(train_score.Settings(sigma_max=80), denoise, torch.zeros(20000), 1000)
     assert (x.mean(), x.std()) == pytest.approx((3, 0.5), rel=0.02)
 
 
@@ -101,8 +97,30 @@ def test_euler_maruyama_draws_a_known_gaussian():
 def test_the_gpu_benchmark_goes_through_every_case_on_a_cpu(monkeypatch):
     monkeypatch.setattr(speed, "TURN", 0)
     monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
-    figures = gpu.gpu(Path(), "cpu")
+    figures = speed.gpu(Path(), "cpu")
     assert len(figures) == 20
     for title, each in figures.items():
         assert each["prediction_is_finite"] and each["resumed_to_step"] == 12
         assert ("bfloat16" in each["precision"]) == ("bf16" in title)
+
+
+def test_straddling_blocks_share_a_quarter_with_each_of_four_coarse_ones(rng):
+    y = rng.standard_normal((2, 3, 1, 4, 5))
+    expected = (y[..., 1:, 1:] + y[..., 1:, :-1] + y[..., :-1, 1:] + y[..., :-1, :-1]) / 4
+    np.testing.assert_allclose(ensembles.straddling_means(np.kron(y, np.ones((4, 4))), 4), expected)
+
+
+def test_runs_of_an_experiment_leave_out_those_of_another():
+    Path("config.json").write_text(json.dumps({"a": {}, "a_hourly": {}}))
+    for name in ("a", "a_1", "a_hourly", "a_hourly_1", "ab"):
+        Path("runs", name).mkdir(parents=True)
+        Path("runs", name, "checkpoint.pt").touch()
+    assert [run.name for run in harness.runs_of("a")] == ["a", "a_1"]
+
+
+def test_the_simulated_instrument_is_the_same_for_any_scenes():
+    flat = np.full((4, 40, 16, 16), 260.0)
+    a, b = (sensors.disagreeing(flat, 1, seed) - 260 for seed in (0, 1))
+    np.testing.assert_allclose(a.mean((0, 2, 3)), b.mean((0, 2, 3)), atol=0.04)
+    assert a.mean((0, 2, 3)).std() == pytest.approx(0.5, rel=0.3)
+    assert 0.04 < a.std((0, 2, 3)).min() < a.std((0, 2, 3)).max() < 0.21

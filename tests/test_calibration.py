@@ -1,15 +1,12 @@
 """What makes an ensemble as wide as its error, against distributions that are known."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-import scoring
 import scoringrules
 import torch
-from launch import call, checkpoint
+from launch import CPU, call, checkpoint, examples_of, normalization
 from scipy import ndimage, stats
 
 import common
@@ -17,7 +14,8 @@ import train_consistency
 import train_fields
 import train_gan
 import train_score
-from benchmarks import ensembles, sensors
+from benchmarks import harness
+from tools.metrics import scoring
 
 QUICK = {"train_data": "x.npy", "run_dir": "run", "warmup": 5, "precision": "fp32"}
 
@@ -35,11 +33,6 @@ def detail_width(members, y, factor):
 # The scores
 
 
-def normalization(x, transform="none", epsilon=0.0):
-    np.save("fitted.npy", x)
-    return common.Normalization.fit(common.Fields("data", "fitted.npy", 2), transform, epsilon)
-
-
 def test_the_score_of_cells_is_the_fair_crps_of_the_known_ones(rng, monkeypatch):
     monkeypatch.setattr(
         train_fields, "SCORED", dict.fromkeys(train_fields.SCORED, 0) | {"cells": 1}
@@ -55,7 +48,7 @@ def test_the_score_of_cells_is_the_fair_crps_of_the_known_ones(rng, monkeypatch)
 
 def test_summaries_are_means_of_areas_and_amplitudes_of_waves():
     x = torch.randn(2, 3, 1, 15, 30)
-    found = common.summaries(x, torch.ones(3, 1, 15, 30))
+    found = train_fields.summaries(x, torch.ones(3, 1, 15, 30))
     for name, side in {"small areas": 5, "large areas": 15}.items():
         means = block_means(x, side).flatten(2)
         torch.testing.assert_close(found[name], means / means.shape[-1])
@@ -77,8 +70,7 @@ def test_the_whole_score_is_least_for_the_true_width_and_correlation(rng, script
         fields = torch.cat([draw(2, **wrong), truth])
         if script == "fields":
             return train_fields.crps(norm, fields, known, 0 * known, 1.0).mean()
-        cfg = train_consistency.Settings(factor=4)
-        return train_consistency.proper_score(cfg, norm, fields, known).mean()
+        return train_consistency.proper_score(norm, fields, known, 4).mean()
 
     mistakes = [{"width": 0.7}, {"width": 1.4}, {"blur": 0.3}, {"blur": 3}]
     assert score() < min(score(**wrong) for wrong in mistakes)
@@ -87,15 +79,14 @@ def test_the_whole_score_is_least_for_the_true_width_and_correlation(rng, script
 # train_fields.py
 
 
-def test_noise_brings_the_crps_unless_another_criterion_is_named():
-    cases = [({}, "MSELoss"), ({"factor": 2}, "CRPS"), ({"noise_channels": 1}, "CRPS")]
-    cases += [({"factor": 2, "noise_channels": 0}, "MSELoss")]
-    cases += [({"factor": 2, "criterion": "L1Loss"}, "L1Loss")]
-    for keys, criterion in cases:
-        assert train_fields.Settings(**keys).criterion == criterion
-    earlier = train_fields.Settings(factor=2, criterion="MSELoss")
-    resumed = common.keep_earlier_settings(train_fields.Settings(factor=2), earlier, None)
-    assert resumed.criterion == "MSELoss"
+@pytest.mark.parametrize(
+    ("keys", "criterion"),
+    [({}, "CRPS"), ({"noise_channels": 0}, "MSELoss"), ({"criterion": "L1Loss"}, "L1Loss")],
+)
+def test_noise_brings_the_crps_unless_another_criterion_is_named(rng, keys, criterion):
+    np.save("x.npy", rng.standard_normal((2, 1, 4, 4)))
+    call("train_fields", **QUICK | keys, factor=2, widths=[4], steps=1)
+    assert checkpoint("run")["config"]["criterion"] == criterion
 
 
 def test_fine_fields_alone_train_as_their_block_means_would(rng):
@@ -153,14 +144,14 @@ def test_white_noise_is_downscaled_to_its_true_width(rng, script, keys):
     y = block_means(truth, 2)
     members = script.generate(script.load("run"), y, factor=2, members=4)
     assert detail_width(members, y, 2) == pytest.approx(1, abs=0.07)
-    assert ensembles.spread_skill(members - truth) == pytest.approx(1, abs=0.07)
+    assert harness.spread_skill(members - truth) == pytest.approx(1, abs=0.07)
 
 
 def test_input_noise_is_on_the_coarse_cells_and_only_in_training(rng):
     np.save("x.npy", rng.standard_normal((64, 1, 9, 9)))
     cfg = train_fields.Settings(train_data="x.npy", valid_data="x.npy", factor=3, widths=(4,))
-    clean = train_fields.load_data(cfg, {}, {})[0]
-    noisy, held_out = train_fields.load_data(dataclasses.replace(cfg, input_noise=0.2), {}, {})
+    clean = train_fields.load_data(cfg, CPU, {}, {})[0]
+    noisy, held_out = train_fields.load_data(dataclasses.replace(cfg, input_noise=0.2), CPU, {}, {})
     noise = (noisy.batch(0, range(64)).x - clean.batch(0, range(64)).x)[:, 0, 2:-2, 2:-2]
     assert noise[:, 1::3, 1::3].std() == pytest.approx(0.2, rel=0.07)  # at the blocks' centres
     torch.testing.assert_close(noise[:, 2, 1], noise[:, 1, 1].lerp(noise[:, 4, 1], 1 / 3))
@@ -178,8 +169,8 @@ def test_mixes_are_new_samples_with_the_mean_covariance_and_linear_relations_of_
     files = {"train_data": "x.npy", "train_input": "y.npy", "train_parameters": "p.npy"}
 
     def drawn(mixing, step=0):
-        cfg = train_score.Settings(**files, mixing=mixing, batch_size=4000)
-        return train_score.load_data(cfg, {})[0].batch(step, range(200 if step is None else 4000))
+        examples = examples_of(train_score, **files, mixing=mixing, batch_size=4000)
+        return examples.batch(step, range(200 if step is None else 4000))
 
     plain, mixed = drawn(0), drawn(1)
     a, b = plain.x.flatten(1), mixed.x.flatten(1)
@@ -232,7 +223,7 @@ def test_sigma_max_from_the_data_gives_every_scale_of_a_gaussian_field_its_width
             return torch.fft.ifft2(torch.fft.fft2(x) * gain).real.float()
 
         like = torch.zeros(1, side, side)
-        noise = common.noise_like(like, common.generators([0], like.device))
+        noise = train_score.noise_like(like, train_score.generators([0], like.device))
         drawn = train_score.sample(dataclasses.replace(cfg, sample_steps=96), denoise, like, [0])
         gains = abs(np.fft.fft2(drawn[0]) / np.fft.fft2(noise[0])) / np.sqrt(power)
         return np.array([gains[k.round() == shell].mean() for shell in range(side // 4)])
@@ -249,8 +240,8 @@ def test_sigma_max_from_the_data_gives_every_scale_of_a_gaussian_field_its_width
 
 def test_a_validation_row_does_not_tell_its_noise_level(rng):
     np.save("x.npy", rng.standard_normal((300, 1, 2, 2)))
-    cfg = train_score.Settings(train_data="x.npy", sigma_distribution="loguniform")
-    sigma = train_score.load_data(cfg, {})[0].batch(None, range(300)).sigma.numpy()
+    examples = examples_of(train_score, train_data="x.npy", sigma_distribution="loguniform")
+    sigma = examples.batch(None, range(300)).sigma.numpy()
     assert abs(stats.spearmanr(np.arange(300), sigma).statistic) < 0.15
     quantiles = np.sort(np.log(sigma / 0.002) / np.log(80 / 0.002))
     np.testing.assert_allclose(quantiles, (np.arange(300) + 0.5) / 300, atol=0.51 / 300)
@@ -277,7 +268,7 @@ def test_a_response_is_found_from_unpaired_scenes(rng):
     other[:, 1] = ndimage.gaussian_filter(other[:, 1], 0.6, mode="nearest", axes=(1, 2))
     other[:, 1] += 0.03 * rng.standard_normal(other[:, 1].shape)
     scenes = (torch.tensor(x).float().movedim(1, -1) for x in (own, other))
-    _, offset, blur, noise = common.fit_response(*scenes, 0.1)[0]
+    _, offset, blur, noise = train_gan.fit_response(*scenes, 0.1)[0]
     assert offset[0] - offset[1] == pytest.approx(0.1, abs=0.02)
     assert (4 * blur).tolist() == pytest.approx([0, 0.6**2], abs=0.07)  # two steps of diffusion
     assert abs(noise).tolist() == pytest.approx([0, 0.03], abs=0.012)
@@ -320,17 +311,8 @@ def test_a_band_that_cannot_be_known_gets_its_spread_in_cells_and_scenes(rng):
         train_gan.load("run"), truth[:, :1], source="a", target="b", members=4
     )
     errors = (found - truth)[:, :, 1]
-    assert ensembles.spread_skill(errors) == pytest.approx(1, abs=0.15)
-    assert ensembles.spread_skill(errors.mean((2, 3))) == pytest.approx(1, abs=0.2)
-
-
-# The benchmarks
-
-
-def test_straddling_blocks_share_a_quarter_with_each_of_four_coarse_ones(rng):
-    y = rng.standard_normal((2, 3, 1, 4, 5))
-    expected = (y[..., 1:, 1:] + y[..., 1:, :-1] + y[..., :-1, 1:] + y[..., :-1, :-1]) / 4
-    np.testing.assert_allclose(ensembles.straddling_means(np.kron(y, np.ones((4, 4))), 4), expected)
+    assert harness.spread_skill(errors) == pytest.approx(1, abs=0.15)
+    assert harness.spread_skill(errors.mean((2, 3))) == pytest.approx(1, abs=0.2)
 
 
 def test_means_that_are_conserved_have_no_spread_to_score(rng):
@@ -342,19 +324,3 @@ def test_means_that_are_conserved_have_no_spread_to_score(rng):
     )
     assert np.isnan(scores["domain_spread_skill"])
     assert scores["block_spread_skill"][0] == pytest.approx(1, abs=0.05)
-
-
-def test_runs_of_an_experiment_leave_out_those_of_another():
-    Path("config.json").write_text(json.dumps({"a": {}, "a_hourly": {}}))
-    for name in ("a", "a_1", "a_hourly", "a_hourly_1", "ab"):
-        Path("runs", name).mkdir(parents=True)
-        Path("runs", name, "checkpoint.pt").touch()
-    assert [run.name for run in ensembles.runs_of("a")] == ["a", "a_1"]
-
-
-def test_the_simulated_instrument_is_the_same_for_any_scenes():
-    flat = np.full((4, 40, 16, 16), 260.0)
-    a, b = (sensors.disagreeing(flat, 1, seed) - 260 for seed in (0, 1))
-    np.testing.assert_allclose(a.mean((0, 2, 3)), b.mean((0, 2, 3)), atol=0.04)
-    assert a.mean((0, 2, 3)).std() == pytest.approx(0.5, rel=0.3)
-    assert 0.04 < a.std((0, 2, 3)).min() < a.std((0, 2, 3)).max() < 0.21

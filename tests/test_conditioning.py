@@ -7,13 +7,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import assert_same_losses, assert_same_run, call, checkpoint, metrics, run
-from scoring import fair_crps
+from launch import (
+    assert_same_losses,
+    assert_same_run,
+    call,
+    checkpoint,
+    encode,
+    examples_of,
+    metrics,
+    run,
+)
 
 import common
 import train_fields
 import train_gan
 import train_score
+from tools.metrics.scoring import fair_crps
 
 TINY = {"widths": [8], "steps": 4, "batch_size": 4, "warmup": 0, "lr": 0.01, "log_every": 2}
 TINY |= {"train_data": "y.npy", "run_dir": "run"}
@@ -70,7 +79,7 @@ def test_conditioned_runs_resume_exactly_on_any_micro_batch(mode):
         settings["valid_input"] = "x.npy"
     mode.train(**settings, run_dir="unbroken")
     mode.train(**settings, max_minutes=1e-9)
-    assert "train_parameters" in mode.train(status=2, static_channels=2).err
+    assert "train_parameters" in mode.train(status=2, train_parameters=None).err
     mode.train(**settings)
     assert_same_run("unbroken", "run")
     mode.train(**settings, micro_batch=3, run_dir="pieces")
@@ -165,10 +174,9 @@ def test_a_gan_takes_on_a_third_sensor_and_keeps_what_it_knew(rng):
 def test_maps_are_cropped_and_turned_with_the_sample(rng, script):
     np.save("y.npy", y := rng.random((1, 2, 8, 8)))
     keys = {"train_data": "y.npy", "train_input": "y.npy", "static": "y.npy", "static_channels": 2}
-    cfg = script.Settings(**keys, crop=4, augment=True, periodic=(True, False), widths=(4,))
-    examples = script.load_data(cfg, {}, {})[0]
+    examples = examples_of(script, **keys, crop=4, augment=True, periodic=(True, False), widths=[4])
     batch = examples.batch(0, range(16))
-    learned = torch.from_numpy(examples.norms["data"].encode(y[0]))
+    learned = torch.from_numpy(encode(examples.norms["data"], y[0]))
     for maps in batch.context.maps(learned, 16):
         torch.testing.assert_close(maps, batch.x)
 
@@ -222,8 +230,7 @@ def test_the_guess_and_its_scale_follow_the_parameters_and_have_gradients(rng):
 def test_a_coarser_input_is_interpolated(files):
     coarse = F.avg_pool2d(torch.from_numpy(np.load("x.npy")), 2)
     np.save("coarse.npy", coarse)
-    cfg = train_score.Settings(train_data="y.npy", train_input="coarse.npy")
-    examples = train_score.load_data(cfg, {})[0]
+    examples = examples_of(train_score, train_data="y.npy", train_input="coarse.npy")
     expected = F.interpolate(
         examples.norms["input"].encode(coarse), scale_factor=2, mode="bilinear"
     )
@@ -236,8 +243,8 @@ def test_a_coarser_input_is_interpolated(files):
 
 
 def test_holes_are_drawn_shown_and_filled(files):
-    cfg = train_score.Settings(train_data="y.npy", train_input="x.npy", holes=0.6, batch_size=200)
-    batch = train_score.load_data(cfg, {})[0].batch(0, range(200))
+    keys = {"train_data": "y.npy", "train_input": "x.npy", "holes": 0.6, "batch_size": 200}
+    batch = examples_of(train_score, **keys).batch(0, range(200))
     shares = batch.condition.isnan().flatten(1).float().mean(1)
     assert shares.max() < 0.62 and shares.mean() == pytest.approx(0.3, abs=0.04)
     assert not batch.x.isnan().any()
@@ -279,27 +286,6 @@ def test_the_eulerian_loss_is_the_log_of_both_errors(rng):
     )
 
 
-@pytest.mark.parametrize(
-    ("script", "keys"),
-    [
-        (train_score, {"standardize": True, "holes": 0.3, "train_input": "coarse.npy"}),
-        (train_fields, {"factor": 2, "train_input": "coarse.npy", "widths": (4, 4)}),
-    ],
-)
-def test_a_device_prepares_the_batches_that_the_host_would(rng, script, keys):
-    y = np.exp(rng.standard_normal((3, 3, 8, 8))).astype(np.float16)
-    y[:, :, :3] = np.nan
-    np.save("y.npy", y)
-    np.save("coarse.npy", y[..., ::2, ::2])
-    turned = {"augment": True, "vectors": ((1, 2),), "periodic": (True, False), "crop": 4}
-    cfg = script.Settings(train_data="y.npy", transform=("log", "none", "none"), **turned, **keys)
-    examples = script.load_data(cfg, {}, {})[0]
-    on_host = examples.batch(0, range(16))
-    examples.device = torch.device("cpu")
-    assert torch.is_tensor(examples.sample(0, rng, True)[0])
-    torch.testing.assert_close(examples.batch(0, range(16))[:2], on_host[:2], equal_nan=True)
-
-
 def test_ranks_share_the_statistics_and_find_the_same(files):
     y = np.load("y.npy")
     y[:, :, 0] = y[:6, :, 1] = np.nan
@@ -311,21 +297,10 @@ def test_ranks_share_the_statistics_and_find_the_same(files):
     assert alone["data"]["never_seen"].sum() == 12
 
 
-def test_many_archives_are_each_unpacked_once(rng, monkeypatch):
-    x = rng.random((20, 2, 1, 4, 4))
-    for index, shard in enumerate(x):
-        np.savez_compressed(f"{index}.npz", x=shard)
-    fields = common.Fields("data", "*.npz", 2)
-    for index in range(20):
-        Path(f"{index}.npz").unlink()
-    for row in rng.permutation(40):
-        np.testing.assert_array_equal(fields.read(row), x[row // 2, row % 2])
-
-
 def test_twelve_geometric_levels_give_a_gaussian_its_width():
     widths = torch.logspace(-1, 0.3, 8)
-    cfg = train_score.Settings(sample_steps=12, sample_range=(15, 0.005))
+    cfg = train_score.Settings(sigma_max=80, sample_steps=12, sample_range=(15, 0.005))
     like = torch.zeros(1, 8)
     x = train_score.sample(cfg, lambda x, sigma: x * widths**2 / (widths**2 + sigma**2), like, [0])
-    noise = common.noise_like(like, common.generators([0], like.device))
+    noise = train_score.noise_like(like, train_score.generators([0], like.device))
     torch.testing.assert_close(x / noise, widths[None], rtol=0.013, atol=0)

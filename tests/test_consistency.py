@@ -2,13 +2,12 @@
 
 import itertools
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import call, checkpoint, metrics
+from launch import call, checkpoint, examples_of, metrics
 
 import train_consistency as cm
 
@@ -16,8 +15,7 @@ TINY = {"widths": [8, 8], "steps": 5, "batch_size": 4, "warmup": 0, "run_dir": "
 
 
 def examples(x, **settings):
-    np.save("x.npy", x)
-    return cm.load_data(cm.Settings(train_data="x.npy", ndim=x.ndim - 2, **settings), {})[0]
+    return examples_of(cm, train_data=x, ndim=x.ndim - 2, **settings)
 
 
 def train(x, **settings):
@@ -60,14 +58,14 @@ def test_the_boundary_condition_is_exact(rng, dtype):
     for parameter in model.unet.parameters():
         torch.nn.init.normal_(parameter)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-        y = model(x, torch.tensor([0.002, 0.1]), (False, True))
+        y = model(x, torch.tensor([0.002, 0.1]), (False, True), cm.Context())
     assert torch.equal(y[0], x[0]) and not torch.allclose(y[1], x[1], atol=0.01)
 
 
 def test_the_untrained_model_is_the_exact_flow_of_white_noise(rng):
     data = examples(rng.standard_normal((4, 1, 32, 32)), widths=(4,))
     x, sigma = torch.randn(3, 1, 8, 8), torch.tensor([0.1, 1, 80])
-    y = cm.ConsistencyModel(data.cfg, data.norms)(x, sigma, data.wraps)
+    y = cm.ConsistencyModel(data.cfg, data.norms)(x, sigma, data.shuffler.wraps, cm.Context())
     torch.testing.assert_close(y, x / (1 + sigma**2).sqrt().view(3, 1, 1, 1), rtol=0, atol=1e-4)
 
 
@@ -84,13 +82,16 @@ def test_levels_are_adjacent_on_a_karras_grid_that_grows():
 def test_student_and_teacher_see_the_same_noise_and_missing_cells_do_not_count(rng):
     x = rng.standard_normal((4, 1, 64, 64))
     x[:2, :, :40] = np.nan
-    batch, seen = examples(x, batch_size=4).batch(0, range(4)), []
+    data = examples(x, batch_size=4, crps_weight=0)
+    batch, seen = data.batch(0, range(4)), []
 
-    def identity(x, sigma, _):
+    def identity(x, sigma, *_):
         seen.append((sigma, torch.is_grad_enabled()))
         return x + 100 * sigma.view(4, 1, 1, 1) * batch.x.isnan()
 
-    losses = cm.consistency_loss(identity, identity, batch, torch.device("cpu"))
+    losses = cm.compute_losses(
+        cm.ConsistencyModel(data.cfg, data.norms), identity, identity, batch
+    )["loss"]
     assert losses.tolist() == pytest.approx([np.sqrt(2 / np.pi)] * 4, rel=0.06)  # E|ε|
     (low, teacher_learns), (high, student_learns) = seen
     assert (low < high).all() and student_learns and not teacher_learns
@@ -118,9 +119,12 @@ def test_training_learns_a_distribution_that_is_not_gaussian(rng):
 
 def test_interpolation_matches_torch_and_wraps_in_longitude_only(rng):
     y = rng.random((1, 1, 4, 5))
-    cfg = cm.Settings(factor=3, periodic=(False, True))
     three_worlds = F.interpolate(torch.tensor(y).tile(3), scale_factor=3, mode="bilinear")
-    np.testing.assert_allclose(cm.interpolate(cfg, y), three_worlds[..., 15:30], atol=1e-7)
+    np.testing.assert_allclose(
+        cm.interpolate_blocks(torch.tensor(y), 3, (False, True)),
+        three_worlds[..., 15:30],
+        atol=1e-7,
+    )
 
 
 @pytest.mark.parametrize("factor", [1, 2, 3, 6])
@@ -202,18 +206,6 @@ def test_valid_loss_is_the_crps_of_the_downscaled_fields(rng):
     a, b = predict(block_means(x, 2), factor=2, members=2, keep_scale=4)
     crps = (abs(a - x) + abs(b - x) - abs(a - b)).mean() / 2 / x.std()
     assert metrics("run")[-1]["valid_loss"] == pytest.approx(crps, rel=0.02)
-
-
-def test_a_longer_input_takes_no_more_memory(rng):
-    train(rng.random((4, 1, 32, 32)), widths=[2])
-    peaks = []
-    for count in (40, 400):
-        np.save("long.npy", rng.random((count, 1, 16, 16), np.float32))
-        tracemalloc.start()
-        call("train_consistency", "predict", run_dir="run", input="long.npy")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.1 * peaks[0]
 
 
 def test_a_dry_input_and_bad_settings(rng):

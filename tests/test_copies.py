@@ -1,6 +1,7 @@
 """What happens to a person who copies a script and changes it."""
 
 import ast
+import collections
 import dataclasses
 import json
 import re
@@ -13,7 +14,15 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from launch import ENVIRONMENT, ROOT, assert_same_run, call, checkpoint, copy_of, metrics
+from launch import (
+    ENVIRONMENT,
+    ROOT,
+    assert_same_run,
+    call,
+    checkpoint,
+    copy_of,
+    metrics,
+)
 
 import common
 
@@ -39,15 +48,32 @@ def with_layer(layer):
 
 
 @pytest.mark.parametrize("module", CASES)
-def test_a_script_is_short_and_imports_only_common(module):
+def test_a_script_imports_only_common(module):
     text = (ROOT / f"{module}.py").read_text()
     tree = ast.parse(text)
     imported = {a.name for node in ast.walk(tree) if type(node) is ast.Import for a in node.names}
     imported |= {node.module for node in ast.walk(tree) if type(node) is ast.ImportFrom}
     foreign = {name.split(".")[0] for name in imported} - sys.stdlib_module_names
     assert foreign == {"common", "numpy", "torch", "torch_ema"}
-    (train,) = (node for node in tree.body if getattr(node, "name", None) == "train")
-    assert text.count("\n") <= 900 and train.end_lineno - train.lineno + 1 < 80
+
+
+def test_what_the_scripts_repeat_is_identical():
+    """A fix to one copy must reach the others. Only the definitions listed here are a method's."""
+    own = {"Settings", "Batch", "Examples", "Sampler", "Networks", "Level", "Progress", "convolve"}
+    own |= {"crps", "schedule", "make_optimizer", "build_model", "build_networks", "validate"}
+    own |= {"train", "read_input", "open_split", "load_data", "averaged_model", "sampling_settings"}
+    versions = collections.defaultdict(set)
+    for module in CASES:
+        text = (ROOT / f"{module}.py").read_text()
+        text = re.sub(r"\b(Denoiser|ConsistencyModel|Emulator|Translator)\b", "Model", text)
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "Model":
+                versions[node.name].add(ast.get_source_segment(text, node))
+    assert {name for name, texts in versions.items() if len(texts) > 1} == own
+
+
+def test_common_is_small():
+    assert (ROOT / "common.py").read_text().count("\n") <= 1200
 
 
 def test_a_renamed_copy_trains_alike_in_a_folder_of_its_own(case):
@@ -87,19 +113,15 @@ def test_run_sh_trains_and_scores_a_renamed_copy(case):
 
 
 def test_a_copy_with_new_keys_and_state_opens_an_older_checkpoint(case, monkeypatch):
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass
     class Normalization(common.Normalization):
         offset: float = 0.0
 
     monkeypatch.setattr(common, "Normalization", Normalization)
     setting = ("    # Model\n", "    # Model\n    dropout: float = 0.0  # new\n")
-    key = ("\n\n# The network", '\nMODEL_KEYS += ("dropout",)\n\n\n# The network')
-    script = copy_of(case.script, "my_idea", setting, key)
-    base = script.Progress if case.module == "train_fields" else common.Progress
-    counted = dataclasses.make_dataclass("Progress", [("epochs", int, 7)], bases=(base,))
-    start = common.Run.__init__
-    monkeypatch.setattr(common.Run, "__init__", lambda *args: start(*args[:4], counted))
-
+    key = ("\nRESUME_KEYS =", '\nMODEL_KEYS += ("dropout",)\nRESUME_KEYS =')
+    counter = ("    samples_seen: int = 0\n", "    samples_seen: int = 0\n    epochs: int = 7\n")
+    script = copy_of(case.script, "my_idea", setting, key, counter)
     shutil.copytree(case.run_dir, "run")
     assert script.load("run").cfg.dropout == 0
     settings = case.settings | {"run_dir": "run", "steps": 13}

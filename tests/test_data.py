@@ -1,22 +1,19 @@
 import pickle
 import resource
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+from launch import decode, encode, normalization
 
-from common import Fields, InputError, Normalization
+import common
+from common import Fields, InputError
+from train_score import window_starts
 
 
 def read(source, ndim=2, channels=None):
     fields = Fields("data", source, ndim, channels)
     return np.stack([fields.read(row) for row in range(len(fields))])
-
-
-def fit(x, *args):
-    np.save("fit.npy", x)
-    return Normalization.fit(Fields("data", "fit.npy", 2), *args)
 
 
 @pytest.fixture
@@ -42,7 +39,7 @@ def test_globs_are_in_natural_order_and_hold_samples_or_stacks(x):
     np.testing.assert_array_equal(read("sample_*.npy"), x)
     np.testing.assert_array_equal(read("plane_*.npy"), x[:, :1])
     np.testing.assert_array_equal(read("stack_*.npy"), x)
-    assert Fields("data", "stack_*.npy", 2).window_starts(3).tolist() == [0, 1, 2, 5, 6, 7, 8, 9]
+    assert window_starts(Fields("data", "stack_*.npy", 2), 3).tolist() == [0, 1, 2, 5, 6, 7, 8, 9]
 
 
 def test_one_leading_axis(x):
@@ -64,7 +61,7 @@ def test_objects_pick_and_lists_join(x):
     joined = read((picked, {"path": "x.npy", "rows": [7, 9], "channels": [1, 0]}))
     np.testing.assert_array_equal(joined, np.concatenate([-x[4:6, 1:], x[7:9, ::-1]], axis=1))
     with_a_gap = Fields("data", picked | {"rows": "train"}, 2)
-    assert with_a_gap.window_starts(4).tolist() == [0, 4, 5, 6]
+    assert window_starts(with_a_gap, 4).tolist() == [0, 4, 5, 6]
 
 
 def test_more_files_than_descriptors():
@@ -113,36 +110,34 @@ def test_statistics_match_numpy_across_scales_and_missing_cells(rng):
     x = rng.standard_normal((9, 4, 6, 7)) * scale + np.array([1e5, 0, 0.1, 0]).reshape(4, 1, 1)
     x[:, 3] = np.exp(x[:, 3]) * (x[:, 3] > 0)
     x[rng.random(x.shape) < 0.2] = x[0, 1] = x[:, 0, 2, 3] = np.nan
-    norm = fit(x, ("none", "none", "none", "log"), 0.1)
+    norm = normalization(x, ("none", "none", "none", "log"), 0.1)
 
     transformed = np.concatenate([x[:, :3], np.log(x[:, 3:] + 0.1)], axis=1)
     np.testing.assert_allclose(norm.mean.ravel(), np.nanmean(transformed, (0, 2, 3)), rtol=1e-12)
     np.testing.assert_allclose(norm.std.ravel(), np.nanstd(transformed, (0, 2, 3)), 1e-7, 1e-15)
-    assert np.argwhere(norm.never_seen).tolist() == [[0, 2, 3]]
+    assert norm.never_seen.nonzero().tolist() == [[0, 2, 3]]
 
-    z = Normalization.from_state_dict(norm.state_dict()).encode(x)
+    z = encode(norm, x)
     np.testing.assert_allclose(np.nanstd(z, (0, 2, 3)), [1, 1, 0, 1], atol=1e-5)  # σ_data = 1
-    np.testing.assert_allclose(norm.decode(z)[:, :3], x[:, :3], rtol=1e-5)
-    np.testing.assert_allclose(norm.decode(z)[:, 3], x[:, 3], rtol=1e-5, atol=1e-7)
-    extreme = norm.decode(np.full((4, 1, 1), -50.0))
+    np.testing.assert_allclose(decode(norm, z)[:, :3], x[:, :3], rtol=1e-5)
+    np.testing.assert_allclose(decode(norm, z)[:, 3], x[:, 3], rtol=1e-5, atol=1e-7)
+    extreme = decode(norm, np.full((4, 1, 1), -50.0))
     assert extreme[2] == np.float32(0.1) and extreme[3] == 0  # still constant; never negative
 
 
 def test_half_precision_does_not_overflow_and_inf_is_refused():
     x = np.full((3, 1, 64, 64), 60000, np.float16)
     x[:, :, ::2] = -60000
-    assert fit(x).std.item() == 60000
+    assert normalization(x).std.item() == 60000
     x[2, 0, 0, 0] = np.inf
     with pytest.raises(InputError, match="sample 2 holds inf"):
-        fit(x)
+        common.fit_norm(Fields("data", x, 2), "none", 0.0, ())
 
 
-def test_reading_ten_times_the_data_takes_no_more_memory(rng):
-    peaks = []
-    for count in (20, 200):
-        np.save(f"{count}.npy", rng.random((count, 1, 128, 128), np.float32))
-        tracemalloc.start()
-        Normalization.fit(Fields("data", f"{count}.npy", 2))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.1 * peaks[0]
+def test_statistics_read_a_large_sample_in_slabs(rng, monkeypatch):
+    monkeypatch.setattr(common, "SLAB", 100)
+    sizes, read = [], Fields.read
+    monkeypatch.setattr(Fields, "read", lambda *a: sizes.append(read(*a).numel()) or read(*a))
+    x = rng.random((3, 2, 40, 10))
+    assert normalization(x).mean.flatten().tolist() == pytest.approx(x.mean((0, 2, 3)))
+    assert max(sizes) == 100

@@ -1,8 +1,9 @@
-import debias
 import numpy as np
 import pytest
 import xarray as xr
 from launch import call
+
+from tools import debias
 
 LEVELS = [0.1, 0.5, 0.9, 0.99]
 

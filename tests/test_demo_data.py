@@ -1,11 +1,12 @@
 import itertools
 
-import demo_data
 import numpy as np
 import pytest
 import torch
 from launch import SHARED, call
 from scipy.integrate import solve_ivp
+
+from tools import demo_data
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the table from CAMB")

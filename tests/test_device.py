@@ -15,24 +15,26 @@ import common
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setattr(common, "claim_device", lambda _: DEVICE)
+    """A mode holds only in its own thread, so batches are read in the loop's."""
+    for module in CASES:
+        monkeypatch.setattr(f"{module}.claim_device", lambda _: DEVICE)
     with SecondDevice() as mode:
+        mode.steps = {}
+
+        def read_inline(read, steps, _):
+            for step in steps:
+                mode.waits.clear()
+                yield read(step), 0.0
+                mode.steps[step] = mode.waits.copy()
+
+        monkeypatch.setattr(common, "prefetch", read_inline)
         yield mode
 
 
-def test_a_script_keeps_its_devices_apart_and_waits_once_in_a_step(case, device, monkeypatch):
-    waits = {}
-    finish_step = common.Run.finish_step
-
-    def counted(run, scores):
-        waits[run.step] = device.waits.copy()
-        finish_step(run, scores)
-        device.waits.clear()
-
-    monkeypatch.setattr(common.Run, "finish_step", counted)
+def test_a_script_keeps_its_devices_apart_and_waits_once_in_a_step(case, device):
     case.train(steps=4, max_minutes=1e-9)
     case.train(steps=4, micro_batch=3)
-    assert waits[3] == ["tolist"]
+    assert device.steps[2] == ["tolist"]
 
     np.save("x.npy", np.load(case.predicting["input"])[:1])
     changes = {"input": "x.npy", "tile": 8, "members": 2}
@@ -59,7 +61,8 @@ def test_guided_and_unconditional_sampling_keep_their_devices_apart(device, rng)
 
 
 def test_a_planted_mix_up_is_caught(solo, device):
-    copy_of(solo.script, "mixed", ("torch.arange(1, 9, device=x.device)", "torch.arange(1, 9)"))
+    mix_up = ("torch.arange(1, 9, device=x.device)", "torch.arange(1, 9)")
+    copy_of(solo.script, "mixed", mix_up).claim_device = lambda _: DEVICE
     with pytest.raises(RuntimeError, match="mixes tensors"):
         call("mixed", **solo.settings)
 

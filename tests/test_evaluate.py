@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import evaluate
 import numpy as np
 import pytest
 import scoringrules
@@ -9,6 +8,8 @@ from launch import call
 from matplotlib.image import imread
 from scipy.stats import wasserstein_distance
 from skimage.metrics import structural_similarity
+
+from tools import evaluate
 
 
 def score(pred, truth, *flags):

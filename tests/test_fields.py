@@ -3,16 +3,24 @@ import json
 import math
 from pathlib import Path
 
-import evaluate
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import assert_same_run, call, checkpoint, metrics
+from launch import (
+    CPU,
+    assert_same_run,
+    call,
+    checkpoint,
+    decode,
+    encode,
+    examples_of,
+    metrics,
+)
 
-import common
 import train_fields as tf
 from common import Fields
+from tools.metrics.density import cloud_in_cell
 
 TINY = {"train_data": "y.npy", "train_input": "x.npy", "widths": [4, 4], "steps": 4, "warmup": 0}
 TINY |= {"batch_size": 2, "run_dir": "run", "log_every": 1, "lr": 0.05}
@@ -35,16 +43,16 @@ def write_pairs(rng, grid, factor=1, count=4):
     np.save("y.npy", y + 0.3 * rng.standard_normal(y.shape))
 
 
-def examples_of(**settings):
-    cfg = tf.Settings(train_data="y.npy", train_input="x.npy", **settings)
-    return cfg, tf.load_data(cfg, {}, {})[0]
+def pairs(**settings):
+    examples = examples_of(tf, train_data="y.npy", train_input="x.npy", **settings)
+    return examples.cfg, examples
 
 
 def random_model(cfg, examples):
     model = tf.Emulator(cfg, examples.norms)
     for weight in model.vnet.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    return model
+    return lambda x, wraps: model(x, wraps, tf.Context(), None)
 
 
 def gradient(scalar):
@@ -57,11 +65,11 @@ def test_a_gradient_stays_the_gradient_under_every_symmetry(rng, ndim, symmetrie
     np.save("x.npy", scalar[None, None])
     np.save("y.npy", gradient(scalar)[None])
     settings = {"vectors": (tuple(range(ndim)),), "input_vectors": (), "widths": (4,)}
-    _, examples = examples_of(ndim=ndim, periodic=True, augment=True, **settings)
+    _, examples = pairs(ndim=ndim, periodic=True, augment=True, **settings)
     batch, seen = examples.batch(0, range(500)), set()
     for x, y in zip(batch.x.numpy(), batch.y.numpy(), strict=True):
-        turned = examples.norms["input"].decode(x)[0]
-        np.testing.assert_allclose(examples.norms["data"].decode(y), gradient(turned), atol=1e-3)
+        turned = decode(examples.norms["input"], x)[0]
+        np.testing.assert_allclose(decode(examples.norms["data"], y), gradient(turned), atol=1e-3)
         peak = np.unravel_index(x[0].argmax(), turned.shape)
         seen.add(np.roll(x[0], np.negative(peak), range(ndim)).tobytes())
     assert len(seen) == symmetries
@@ -72,7 +80,7 @@ def test_a_gradient_stays_the_gradient_under_every_symmetry(rng, ndim, symmetrie
 )
 def test_a_crop_with_its_margin_gives_what_the_whole_box_does(rng, widths, blocks, patch):
     write_pairs(rng, (32, 32))
-    cfg, examples = examples_of(periodic=True, widths=widths, blocks=blocks, patch=patch)
+    cfg, examples = pairs(periodic=True, widths=widths, blocks=blocks, patch=patch)
     model, x, stride = random_model(cfg, examples), examples.batch(None, [0]).x, tf.stride(cfg)
     whole = model(x, (True, True))
     shifted = model(x.roll(stride, -1), (True, True))
@@ -98,7 +106,7 @@ def test_tiled_equals_whole(rng, grid, factor, periodic):
 
 def test_crops_read_only_their_cells_and_stay_with_a_file(rng, monkeypatch):
     write_pairs(rng, (64, 64))
-    cfg, examples = examples_of(periodic=True, crop=8, widths=(4,), crops_per_file=3, batch_size=4)
+    cfg, examples = pairs(periodic=True, crop=8, widths=(4,), crops_per_file=3, batch_size=4)
     reads, read = [], Fields.read
 
     def watched(fields, row, cells, device):
@@ -119,16 +127,16 @@ def test_crops_read_only_their_cells_and_stay_with_a_file(rng, monkeypatch):
 @pytest.mark.parametrize("factor", [2, 3])
 def test_the_input_is_interpolated_as_torch_does(rng, factor):
     write_pairs(rng, (5, 6), factor)
-    cfg, examples = examples_of(factor=factor)
+    cfg, examples = pairs(factor=factor)
     fields, cells = examples.fields["input"], [np.arange(5 * factor), np.arange(6 * factor)]
-    x = tf.read_input(cfg, fields, examples.norms, 1, cells, seed=0)
-    coarse = torch.from_numpy(examples.norms["input"].encode(fields.read(1)))[None]
+    x = tf.read_input(cfg, fields, examples.norms, [1], [0], cells, CPU)[0]
+    coarse = torch.from_numpy(encode(examples.norms["input"], fields.read(1)))[None]
     expected = F.interpolate(coarse, scale_factor=factor, mode="bilinear")[0]
     np.testing.assert_allclose(x[:2], expected, atol=1e-5)
 
 
 def test_the_noise_is_white_and_uniform():
-    noise = common.uniform_noise(7, 2, [np.arange(-100, 100)] * 2)
+    noise = tf.uniform_noise([7], 2, [np.arange(-100, 100)] * 2, CPU)[0].numpy()
     assert abs(noise.mean()) < 0.01 and noise.std() == pytest.approx(1, abs=0.01)
     assert abs(noise).max() == pytest.approx(math.sqrt(3), rel=1e-3)
     for axis in range(3):
@@ -205,7 +213,7 @@ def test_plateaus_cut_the_rate_as_torch_does_and_across_a_resume(rng, monkeypatc
 
 @pytest.mark.parametrize(
     ("optimizer", "criterion"),
-    list(zip(tf.Optimizer.__args__, itertools.cycle(tf.Criterion.__args__[:-1]))),
+    list(zip(tf.Optimizer.__args__, itertools.cycle(tf.Criterion.__args__[1:-1]))),
 )
 def test_each_optimizer_and_criterion_trains_and_resumes(rng, optimizer, criterion):
     write_pairs(rng, (8, 8))
@@ -243,7 +251,7 @@ def test_the_discriminator_joins_at_its_step_and_has_its_own_rate(rng):
 
 def test_spectral_norm_finds_the_largest_singular_value(rng):
     write_pairs(rng, (8, 8))
-    cfg, examples = examples_of(adv_widths=(4,))
+    cfg, examples = pairs(adv_widths=(4,))
     discriminator = tf.Discriminator(cfg, examples.norms)
     for _ in range(500):
         discriminator.iterate()
@@ -270,7 +278,7 @@ def test_a_small_wave_of_displacement_gives_the_linear_density():
     psi = np.zeros((3, side, side, side))
     psi[1] = 0.05 * np.sin(k * np.arange(side))[:, None]
     expected = -0.05 / (box / side) * math.sin(k) * np.cos(k * np.arange(side))
-    delta = evaluate.cloud_in_cell(psi + box / side / 2, box) - 1
+    delta = cloud_in_cell(psi + box / side / 2, box) - 1
     halves = (expected + np.roll(expected, 1)) / 2 / math.cos(k / 2) ** 2
     np.testing.assert_allclose(delta[0, :, 0], halves, atol=1e-9)
 

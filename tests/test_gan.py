@@ -4,10 +4,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from launch import call, checkpoint, metrics
+from launch import CPU, call, checkpoint, decode, encode, examples_of, metrics
 from scipy import stats
 
-import common
 import train_gan as tg
 
 BANDS = {"a": ["u", "v", "own"], "b": ["product", "v", "u", "sum"], "c": ["sum", "u"]}
@@ -41,7 +40,7 @@ def predict(**changes):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("a", {"bands": ["u", "v"]}, "train_data of a has 3 channels; its bands name 2"),
+        ("a", {"bands": ["u", "v"]}, "train_data of a has 3 channels; the model needs 2"),
         ("a", {"bands": ["u", "v", "u"]}, "sensor 'a' names 'u' twice"),
         ("c", {"bands": ["x", "y"]}, "sensor 'c' shares no band"),
         ("c", {"bands": []}, "sensor 'c' needs train_data and bands"),
@@ -58,7 +57,7 @@ def test_a_bad_pair_or_changed_bands_are_named(settings):
     call("train_gan", **settings)
     with pytest.raises(AssertionError, match=r"one of the sensors \['a', 'b', 'c'\]"):
         predict(target="d")
-    with pytest.raises(AssertionError, match="input has 4 channels; a has 3"):
+    with pytest.raises(AssertionError, match="input has 4 channels; the model needs 3"):
         predict(input="b.npy")
     settings["sensors"]["a"]["bands"] = ["v", "u", "own"]
     assert "bands is" in call("train_gan", **settings, status=2).err
@@ -66,13 +65,13 @@ def test_a_bad_pair_or_changed_bands_are_named(settings):
 
 def test_shared_bands_keep_their_units_and_the_skip_is_least_squares(settings):
     np.save("a.npy", np.load("a.npy") * np.reshape([3, 0.5, 1], (3, 1, 1)) - 100e-5)
-    cfg = common.build(tg.Settings, settings)
-    bands, examples, _ = tg.load_data(cfg, {})
-    model = tg.Translator(cfg, bands)
+    examples = examples_of(tg, **settings)
+    cfg, bands = examples.cfg, examples.bands
+    model = tg.Translator(cfg, bands, {})
     model.fit_skips(examples)
     a, b = np.load("a.npy"), np.load("b.npy")
-    x = torch.from_numpy(examples.norms["a"].encode(a)).movedim(1, -1)
-    guess = examples.norms["b"].decode(model.skips[0][1](x).movedim(-1, 1).numpy())
+    x = torch.from_numpy(encode(examples.norms["a"], a)).movedim(1, -1)
+    guess = decode(examples.norms["b"], model.skips[0][1](x).movedim(-1, 1).numpy())
     np.testing.assert_allclose(guess[:, [2, 1]], a[:, :2], rtol=1e-4, atol=1e-8)
 
     def columns(u, v):
@@ -114,12 +113,12 @@ def test_the_loss_is_the_weighted_sum_and_every_term_has_a_gradient(settings):
 
 
 def test_one_backward_pass_gives_each_network_its_own_gradient(settings):
-    cfg = common.build(tg.Settings, settings)
-    bands, examples, _ = tg.load_data(cfg, {})
-    model, discriminator = tg.Translator(cfg, bands), tg.Discriminators(cfg, bands)
+    examples = examples_of(tg, **settings)
+    cfg, bands = examples.cfg, examples.bands
+    model, discriminator = tg.Translator(cfg, bands, {}), tg.Discriminators(cfg, bands)
     model.fit_skips(examples)
     networks = (model, model, discriminator, discriminator)
-    terms = tg.translation_losses(cfg, networks, examples.batch(0, [0, 1]), torch.device("cpu"))
+    terms = tg.translation_losses(cfg, networks, examples.batch(0, [0, 1]))
     for network, own in (
         (model, terms["loss"]),
         (discriminator, terms["adv_real"] + terms["adv_fake"]),
@@ -137,7 +136,7 @@ def test_one_backward_pass_gives_each_network_its_own_gradient(settings):
         torch.distributions.Normal(0, 1),
     )
     twin = copy.deepcopy(bands["a"])
-    pair = tg.Translator(cfg, {"a": twin, "b": twin})
+    pair = tg.Translator(cfg, {"a": twin, "b": twin}, {})
     pair.encoders[0] = pair.encoders[1] = model.encoders[0]
     pair.whiteners[0] = pair.whiteners[1] = model.whiteners[0]
     scenes = scenes._replace(noise=torch.zeros_like(mean))
@@ -161,7 +160,7 @@ def test_tiles_leave_no_seam_and_holes_stay(settings, rng, periodic):
 
 
 def test_the_latents_noise_is_standard_normal():
-    noise = tg.normal_noise(3, 4, [np.arange(100)] * 2).numpy()
+    noise = tg.normal_noise([3], 4, [np.arange(100)] * 2, CPU)[0].numpy()
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
     for axis in range(3):
         assert abs((noise * np.roll(noise, 1, axis)).mean()) < 0.02

@@ -16,7 +16,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import CASES
-from launch import ENVIRONMENT, ROOT, assert_same_run, call, checkpoint
+from launch import (
+    ENVIRONMENT,
+    ROOT,
+    assert_same_run,
+    call,
+    checkpoint,
+)
 
 import common
 import train_fields
@@ -195,7 +201,7 @@ def test_wrap_around_works_under_torch_func():
     def gradients(pad):
         return torch.func.vmap(torch.func.grad(lambda x: pad(x).sin().sum()))(x)
 
-    ours = gradients(lambda x: common.WrapAround.apply(x, (True, True)))
+    ours = gradients(lambda x: train_fields.WrapAround.apply(x, (True, True), 1))
     torch.testing.assert_close(
         ours, gradients(lambda x: torch.nn.functional.pad(x, [1] * 4, "circular"))
     )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import signal
 import warnings
 
@@ -9,9 +10,18 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from launch import call, checkpoint, metrics, run, running, wait_for_step
+from launch import (
+    call,
+    checkpoint,
+    metrics,
+    run,
+    running,
+    wait_for_step,
+)
 
 import common
+import train_score
+from tools.conversion.grids import block_means
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -55,14 +65,13 @@ def on_a_plain_cpu(monkeypatch):
 @pytest.fixture
 def same_noise(monkeypatch):
     """Draw on the CPU, as each kind of device has generators of its own."""
-    generators, noise_like = common.generators, common.noise_like
+    generators, noise_like = train_score.generators, train_score.noise_like
     stand_ins = {
         "generators": lambda seeds, _: generators(seeds, "cpu"),
         "noise_like": lambda x, streams: noise_like(x.cpu(), streams).to(x.device),
     }
-    for module in (common, *map(importlib.import_module, CASES)):
-        for name in stand_ins.keys() & vars(module).keys():
-            monkeypatch.setattr(module, name, stand_ins[name])
+    for module, name in itertools.product(CASES, stand_ins):
+        monkeypatch.setattr(f"{module}.{name}", stand_ins[name])
 
 
 def assert_close_losses(first, second, tolerance):
@@ -92,7 +101,7 @@ def test_a_feature_trains_and_predicts_as_on_a_cpu(feature, same_noise, rng):
     x = rng.standard_normal((6, 2, 16, 16)).cumsum(-1)
     rain = np.exp(x[:, :1] / 3)
     files = {"x": x, "y": x + rng.standard_normal(x.shape), "numbers": rng.random((6, 2))}
-    files |= {"rain": rain, "coarse": common.Blocks(4).sums(rain[:3]) / 16}
+    files |= {"rain": rain, "coarse": block_means(rain[:3], 4)}
     files |= {"box": rng.standard_normal((4, 3, 8, 8, 8))}
     for name, values in files.items():
         np.save(name, values)
@@ -121,22 +130,16 @@ def test_generate_keeps_a_tensor_on_its_gpu(case, same_noise):
 
 
 def test_a_step_waits_once_for_the_gpu(case, monkeypatch):
-    """The readers wait too, but for their own stream. So these batches are read beforehand."""
-    prefetch = common.prefetch
-
-    def watched(*arguments):
-        ahead = prefetch(*arguments)
-        *early, last = (next(ahead) for _ in range(4))
-        ahead.close()
-        yield from early
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            yield last
-            torch.cuda.set_sync_debug_mode("default")
-        waits.extend(each for each in caught if "called a synchronizing" in str(each.message))
-
     waits = []
+
+    def watched(read, steps, _):
+        for step in steps:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn" if step == 2 else "default")
+                yield read(step), 0.0
+            waits.extend(each for each in caught if "called a synchronizing" in str(each.message))
+
     monkeypatch.setattr(common, "prefetch", watched)
     case.train(device="cuda", precision="bf16", compile=False, valid_every=9, log_every=9)
     assert len(waits) == 1, [f"{each.filename}:{each.lineno}" for each in waits]

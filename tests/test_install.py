@@ -8,7 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES
-from launch import ENVIRONMENT, ROOT, checkpoint, words
+from launch import (
+    ENVIRONMENT,
+    ROOT,
+    checkpoint,
+    words,
+)
 
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 

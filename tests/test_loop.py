@@ -1,10 +1,11 @@
-"""The promises that each script's own loop keeps. test_run.py has those that common.py keeps."""
+"""The promises that each script's own loop keeps."""
 
 import contextlib
 import importlib
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +130,7 @@ def test_predict_uses_the_averaged_weights_alone(case):
         call(
             case.module, "predict", **case.predicting, checkpoint=f"{name}.pt", output=f"{name}.npy"
         )
-    call(case.module, "predict", **case.predicting, output="usual.npy", widths=[64])
+    call(case.module, "predict", **case.predicting, output="usual.npy")
     np.testing.assert_array_equal(np.load("averaged.npy"), np.load("usual.npy"))
     assert not np.array_equal(np.load("raw.npy"), np.load("usual.npy"))
 
@@ -227,3 +228,17 @@ def test_help_lists_every_key_with_its_default(case):
     for key in importlib.import_module(case.module).Settings.__annotations__:
         assert f"\n  {key}=" in text
     assert "seed=0\n      decides the weights" in text
+
+
+@pytest.mark.parametrize(("batch_size", "last"), [(10, 7), (3, 14)])
+def test_samples_are_counted_across_a_change_of_batch_size(case, monkeypatch, batch_size, last):
+    settings = {key: value for key, value in case.settings.items() if key != "steps"}
+    settings |= {"samples": 50, "run_dir": "run", "log_every": 1, "warmup": 0, "lr": 0.01}
+    with monkeypatch.context() as patch:
+        intercept(case, patch, [4], lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+        call(case.module, **settings)
+    call(case.module, **settings | {"batch_size": batch_size})
+    rates = [line["lr"] for line in metrics("run")]
+    assert len(rates) == last and checkpoint("run")["samples_seen"] == 50
+    assert rates[4] == pytest.approx(0.01 * (1 - 20 / 50), rel=0.02)
+    assert "is finished" in call(case.module, **settings | {"batch_size": 4}).out

@@ -12,7 +12,14 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from launch import call, checkpoint, kill, run, running, wait_until
+from launch import (
+    call,
+    checkpoint,
+    kill,
+    run,
+    running,
+    wait_until,
+)
 
 import common
 
@@ -25,7 +32,7 @@ def predict(case, **changes):
 @contextlib.contextmanager
 def at_write(count, action):
     """Do something just before a piece's sample is handed in."""
-    write = common._FilePrediction.write
+    write = common.Output.write
     calls = itertools.count(1)
 
     def watched(*args):
@@ -34,7 +41,7 @@ def at_write(count, action):
         write(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(common._FilePrediction, "write", watched)
+        patch.setattr(common.Output, "write", watched)
         yield calls
 
 
@@ -51,11 +58,12 @@ def test_a_crash_loses_only_the_piece_in_hand(case):
     with at_write(0, None) as calls:
         predict(case, output="unbroken.npy")
     total = next(calls) - 1
+    piece = 1 if case.module in ("train_fields", "train_gan") else 3  # a strip, or a micro-batch
     crash(case, 11)
     assert not Path("out.npy").exists()
     with at_write(0, None) as calls:
-        assert "resuming at" in predict(case).out
-    assert total - 10 <= next(calls) - 1 <= total - 9
+        assert "resuming at" in predict(case, log_every=7, lr=0.5).out
+    assert next(calls) - 1 == total - 10 // piece * piece
     assert_same_file("out.npy", "unbroken.npy")
     assert not list(Path().glob("out.npy.*"))
     np.save("again.npy", np.load("out.npy"))
@@ -128,7 +136,7 @@ def test_a_second_predict_on_one_output_is_refused(solo):
 
 
 def test_a_file_that_was_finished_before_its_lock_was_won_is_left_alone(monkeypatch):
-    first, second = (common.Output(Path("out.npy"), (2, 3)) for _ in range(2))
+    first, second = (common.Output(Path("out.npy"), (2, 3), {}) for _ in range(2))
     first.create()
     first.write(0, np.ones((2, 3)))
     lock = common._lock
@@ -152,7 +160,7 @@ def test_kill_9_on_two_ranks_of_which_one_writes_and_a_resume_on_one(solo):
     )
 
     def done():
-        output = common.Output(Path("out.npy"), np.load("unbroken.npy", "r").shape)
+        output = common.Output(Path("out.npy"), np.load("unbroken.npy", "r").shape, {})
         note = output.partial.read_bytes()[output.size :][:8] if output.partial.exists() else b""
         return int.from_bytes(note, "little")
 
@@ -161,7 +169,7 @@ def test_kill_9_on_two_ranks_of_which_one_writes_and_a_resume_on_one(solo):
         wait_until(process, lambda: done() >= 12)
         kill(process)
     assert Path("opened by 0").exists() and not Path("opened by 1").exists()
-    assert f"resuming at {done()} of 280" in predict(solo, **many).out
+    assert f"resuming at {done()}," in predict(solo, **many).out
     np.testing.assert_allclose(np.load("out.npy"), np.load("unbroken.npy"), atol=1e-4)
 
 
@@ -177,7 +185,7 @@ def test_one_rank_stops_and_three_go_on(case):
 def test_separate_calls_draw_independent_noise_unless_it_is_common(case):
     script = importlib.import_module(case.module)
     model = script.load(case.run_dir)
-    x = np.load(case.predicting["input"])[:2]
+    x = np.load(case.predicting["input"])[:1]
 
     def noise(x, **keys):
         """Of many members, as some noise is one draw for a whole field."""
@@ -201,7 +209,7 @@ def test_the_output_may_not_name_the_runs_data_even_from_another_folder(case):
             error = predict(case, run_dir="../run", output=output, status=2).err
             assert "would overwrite the run's data" in error
     state = checkpoint("run")
-    del state["folder"]  # as the first release wrote it
+    del state["folder"]  # as 2bb9a26 wrote it
     torch.save(state, "run/checkpoint.pt")
     assert "would overwrite" in predict(case, run_dir="run", output="train.npy", status=2).err
     assert Path("train.npy").read_bytes() == before

@@ -6,11 +6,12 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from launch import decode, encode, examples_of, normalization
 
 import common
 import train_fields
 import train_score
-from common import Fields, Normalization
+from common import Fields
 
 seeded = settings(
     derandomize=True,
@@ -33,7 +34,9 @@ def stored(x, ndim):
 @given(arrays.arrays(dtypes, shapes), st.sampled_from("CF"), st.data())
 def test_any_shape_type_and_order_reads_as_numpy_indexes_it(x, order, data):
     fields, row = stored(np.asarray(x, order=order), x.ndim - 2), len(x) - 1
-    cells = [data.draw(st.lists(st.integers(0, side - 1), min_size=1)) for side in x.shape[2:]]
+    cells = [
+        np.array(data.draw(st.lists(st.integers(0, side - 1), min_size=1))) for side in x.shape[2:]
+    ]
     with np.errstate(invalid="ignore"):  # signalling NaNs
         expected = x[row].astype(np.float64)
         np.testing.assert_array_equal(fields.read(row), expected)
@@ -50,12 +53,11 @@ def test_normalization_is_numpys_and_a_round_trip(monkeypatch, shape, power, off
     rng, axes = np.random.default_rng(0), (0, *range(2, len(shape)))
     x = (rng.random(shape) + 0.1 + offset) * 10.0**power
     x[1:][rng.random(x[1:].shape) < 0.2] = np.nan
-    norm = Normalization.fit(stored(x, x.ndim - 2), "log" if log else "none")
-    norm = Normalization.from_state_dict(norm.state_dict())
+    norm = normalization(x, "log" if log else "none")
     seen = np.log(x) if log else x
     np.testing.assert_allclose(norm.mean.ravel(), np.nanmean(seen, axes), rtol=1e-9)
     np.testing.assert_allclose(norm.std.ravel(), np.nanstd(seen, axes), rtol=1e-6)
-    np.testing.assert_allclose(norm.decode(norm.encode(x)), x, rtol=1e-5)
+    np.testing.assert_allclose(decode(norm, encode(norm, x)), x, rtol=1e-5)
 
 
 @seeded
@@ -68,13 +70,12 @@ def test_a_crop_is_a_connected_piece_and_its_input_matches(axes, crop, step):
     grid, periodic = zip(*axes, strict=True)
     path = stored(np.indices(grid)[None], 2).parts[0].paths[0]
     common_keys = {"train_data": path, "train_input": path, "periodic": periodic, "crop": crop}
-    scored = train_score.load_data(train_score.Settings(**common_keys), {})[0]
-    cfg = train_fields.Settings(**common_keys, widths=(4,))
-    mapped = train_fields.load_data(cfg, {}, {})[0]
+    scored = examples_of(train_score, **common_keys)
+    mapped = examples_of(train_fields, **common_keys, widths=[4])
     a, b = scored.batch(step, [0]), mapped.batch(step, [0])
     for target, given_field in ((a.x, a.condition), (b.y, train_fields.centre(b.x, b.y.shape[2:]))):
         np.testing.assert_array_equal(target, given_field)
-        places = scored.norms["data"].decode(target[0].numpy()).round()
+        places = decode(scored.norms["data"], target[0].numpy()).round()
         assert places.shape == (2, *np.minimum(grid, crop))
         for axis, (side, wrap) in enumerate(axes):
             moves = np.diff(places[axis], axis=axis)

@@ -4,33 +4,31 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from launch import SHARED, call, checkpoint, metrics
+from launch import (
+    SHARED,
+    call,
+    checkpoint,
+    decode,
+    encode,
+    examples_of,
+    metrics,
+    normalization,
+)
 from scipy import stats
 
 import train_score as score
-from common import Fields, Normalization
 
-CPU = torch.device("cpu")
+PLAIN = score.Context()
 TINY = {"widths": [8, 8], "steps": 5, "batch_size": 4, "warmup": 0, "run_dir": "run"}
 
 
-def fitted(x, transform="none", epsilon=0.0, name="fitted.npy"):
-    np.save(name, x)
-    fields = Fields("data", name, x.ndim - 2)
-    return fields, Normalization.fit(fields, transform, epsilon)
-
-
 def examples(x, condition=None, **settings):
-    fields, norms = {}, {}
-    for role, array in {"data": x, "input": condition}.items():
-        if array is not None:
-            fields[role], norms[role] = fitted(array, name=f"{role}.npy")
-    return score.Examples(score.Settings(ndim=x.ndim - 2, **settings), fields, norms)
+    return examples_of(score, train_data=x, train_input=condition, ndim=x.ndim - 2, **settings)
 
 
 def random_model(grid, **settings):
     cfg = score.Settings(ndim=len(grid), **{"widths": (4, 4)} | settings)
-    model = score.Denoiser(cfg, {"data": fitted(np.ones((1, 1, *grid)))[1]})
+    model = score.Denoiser(cfg, {"data": normalization(np.ones((1, 1, *grid)))})
     for parameter in model.unet.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
     return model
@@ -48,8 +46,8 @@ def predict(**settings):
 def test_wrap_around_is_circular_padding(wraps):
     x = torch.randn(2, 2, *(3, 1, 2)[: len(wraps)], dtype=torch.float64, requires_grad=True)
     pads = [int(wrap) for wrap in wraps[::-1] for _ in "ab"]
-    torch.testing.assert_close(score.WrapAround.apply(x, wraps), F.pad(x, pads, "circular"))
-    assert torch.autograd.gradcheck(score.WrapAround.apply, (x, wraps))
+    torch.testing.assert_close(score.WrapAround.apply(x, wraps, 1), F.pad(x, pads, "circular"))
+    assert torch.autograd.gradcheck(score.WrapAround.apply, (x, wraps, 1))
     wider = np.pad(x.detach(), [(0, 0)] * 2 + [(2 * wrap,) * 2 for wrap in wraps], "wrap")
     np.testing.assert_array_equal(score.WrapAround.apply(x, wraps, 2).detach(), wider)
     assert torch.autograd.gradcheck(score.WrapAround.apply, (x, wraps, 2))
@@ -58,7 +56,9 @@ def test_wrap_around_is_circular_padding(wraps):
 def test_the_network_commutes_with_shifts_along_periodic_axes_only():
     model, x = random_model((8, 8, 8), patch=2), torch.randn(1, 1, 8, 8, 8)
     for axis, commutes in ((2, True), (3, False), (4, True)):
-        a, b = (model(v, torch.ones(1), None, (True, False, True)) for v in (x, x.roll(4, axis)))
+        a, b = (
+            model(v, torch.ones(1), None, (True, False, True), PLAIN) for v in (x, x.roll(4, axis))
+        )
         assert torch.allclose(a.roll(4, axis), b, atol=1e-4) == commutes
 
 
@@ -66,10 +66,10 @@ def test_the_network_commutes_with_shifts_along_periodic_axes_only():
 @pytest.mark.parametrize(("grid", "patch"), [((48, 64), 1), ((79, 83), 2)])
 def test_tiled_equals_whole_with_its_gradient(grid, patch, wraps):
     model, x = random_model(grid, patch=patch), torch.randn(2, 1, *grid, requires_grad=True)
-    whole = model(x, torch.ones(2), None, wraps)
+    whole = model(x, torch.ones(2), None, wraps, PLAIN)
     sides = []
     model.unet.register_forward_pre_hook(lambda _, args: sides.extend(args[0].shape[1:-1]))
-    tiled = model(x, torch.ones(2), None, wraps, tile=11)
+    tiled = model(x, torch.ones(2), None, wraps, PLAIN, tile=11)
     assert patch * max(sides) == 12 + 2 * patch * model.unet.halo < min(grid)
     torch.testing.assert_close(tiled, whole, rtol=0, atol=1e-5 * whole.std().item())
     a, b = (torch.autograd.grad(y.square().sum(), x)[0] for y in (tiled, whole))
@@ -86,7 +86,7 @@ def test_the_untrained_denoiser_is_the_wiener_filter_of_a_patch(rng, ndim):
     x = data.batch(None, range(100)).x
     covariance = x.flatten(1).T @ x.flatten(1) / 100
     wiener = torch.linalg.solve(covariance + 0.25 * torch.eye(len(mixing)), covariance)
-    denoised = model(x, torch.full((100,), 0.5), None, data.wraps)
+    denoised = model(x, torch.full((100,), 0.5), None, data.shuffler.wraps, PLAIN)
     torch.testing.assert_close(denoised.flatten(1), x.flatten(1) @ wiener, rtol=0, atol=1e-3)
 
 
@@ -118,10 +118,9 @@ def test_noise_levels_follow_their_distribution(rng, distribution):
 def test_each_epoch_holds_each_window_once_and_none_spans_two_files():
     for file, (start, stop) in enumerate([(0, 5), (5, 7), (7, 11)]):
         np.save(f"{file}.npy", np.arange(start, stop).reshape(-1, 1, 1, 1) * np.ones((2, 2)))
-    cfg = score.Settings(train_data="*.npy", markov_order=1, batch_size=2)
-    data = score.load_data(cfg, {})[0]
+    data = examples_of(score, train_data="*.npy", markov_order=1, batch_size=2)
     x = torch.cat([data.batch(step, range(2)).x for step in range(5)])
-    windows = data.norms["data"].decode(x.numpy())[:, :, 0, 0].round().tolist()
+    windows = decode(data.norms["data"], x.numpy())[:, :, 0, 0].round().tolist()
     expected = [[t, t + 1, t + 2] for t in (0, 1, 2, 7, 8)]
     assert sorted(windows[:5]) == sorted(windows[5:]) == expected and windows[:5] != windows[5:]
 
@@ -144,7 +143,7 @@ def test_every_symmetry_and_crop_occurs_and_keeps_the_pair_aligned(rng, grid, se
     batch = data.batch(0, range(800))
     assert len(batch.x.unique(dim=0)) == count
     torch.testing.assert_close(batch.condition, -batch.x)
-    assert "crop" not in settings or not any(data.wraps)
+    assert "crop" not in settings or not any(batch.wraps)
 
 
 def test_the_untrained_loss_is_1_at_every_noise_level_whatever_is_missing(rng):
@@ -152,24 +151,26 @@ def test_the_untrained_loss_is_1_at_every_noise_level_whatever_is_missing(rng):
     x[:4, :, :64] = np.nan
     data = examples(x, sigma_distribution="loguniform", widths=(4,))
     model = score.Denoiser(data.cfg, data.norms)
-    losses = score.denoising_loss(model, data.batch(None, range(8)), CPU)
+    losses = score.denoising_loss(data.cfg, model, data.batch(None, range(8)))["loss"]
     torch.testing.assert_close(losses, torch.ones(8), rtol=0, atol=0.05)
 
 
 def test_the_loss_of_a_large_box_does_not_overflow_fp16():
-    batch = score.Batch(torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0], (True,) * 3)
+    batch = score.Batch(
+        torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0], (True,) * 3, PLAIN
+    )
     with torch.autocast("cpu", torch.float16):
-        loss = score.denoising_loss(lambda x, *_: (0 * x).half(), batch, CPU)
+        loss = score.denoising_loss(score.Settings(), lambda x, *_: (0 * x).half(), batch)["loss"]
     assert loss.item() == pytest.approx(2)
 
 
 def test_input_noise_is_fresh_at_each_step_and_apart_from_the_diffusion(rng):
     x, seen = rng.standard_normal((1, 1, 64, 64)), []
-    data = examples(x, x)
+    data = examples(x, x, input_noise=0.3)
     for step in range(2):
         batch = data.batch(step, [0])
-        model = lambda x, _, c, __, b=batch: seen.extend([x - b.x, c - b.condition]) or x  # noqa: E731
-        score.denoising_loss(model, batch, CPU, input_noise=0.3)
+        model = lambda x, _, c, *__, b=batch: seen.extend([x - b.x, c - b.condition]) or x  # noqa: E731
+        score.denoising_loss(data.cfg, model, batch)
     assert seen[1].std() == pytest.approx(0.3, rel=0.05)
     assert (torch.stack(seen).flatten(1).corrcoef() - torch.eye(4)).abs().max() < 0.06
 
@@ -185,7 +186,10 @@ def sampled_gaussian(**settings):
         return x * deviation**2 / (deviation**2 + sigma**2)
 
     return (
-        score.sample(score.Settings(**settings), denoise, torch.empty(1, 10**5, 3), [0]) / deviation
+        score.sample(
+            score.Settings(sigma_max=80, **settings), denoise, torch.empty(1, 10**5, 3), [0]
+        )
+        / deviation
     )
 
 
@@ -212,7 +216,7 @@ def test_windows_compose_in_bounded_batches(most):
         windows = [denoise(x[t : t + 5].view(1, 10, 1, 1), 0).view(5, 2, 1, 1) for t in range(7)]
         return torch.cat([windows[0][:2], *(window[2:3] for window in windows), windows[-1][3:]])
 
-    mean, vjp = score.compose(denoise, x, 1.0, 2, most)
+    mean, vjp = score.compose(denoise, x, 2, most)
     for vector in torch.randn(2, *x.shape):
         torch.testing.assert_close(
             (mean, vjp(vector)), torch.autograd.functional.vjp(by_hand, x, vector)
@@ -245,11 +249,17 @@ def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
     mean, variance = gain @ y[~np.isnan(y)], np.diag(prior - gain @ a @ prior)
 
     # In physical units of 280 + 10 x, with the default sampler and solver.
-    cfg = score.Settings(markov_order=1, factor=2, time_factor=2, obs_noise=10 * noise)
-    norm = fitted(np.array([270.0, 290]).reshape(2, 1, 1, 1))[1]
+    cfg = score.Settings(
+        sigma_max=80, markov_order=1, factor=2, time_factor=2, obs_noise=10 * noise
+    )
+    norm = normalization(np.array([270.0, 290]).reshape(2, 1, 1, 1))
     like = torch.ones(steps, 1, side, side, dtype=torch.bool)
-    observed = score.Observations(cfg, 280 + 10 * y.reshape(3, 1, 2, 2), norm, like[0])
-    posterior = score.trajectory_denoiser(cfg, denoise, observed)
+    observed = score.Observations(cfg, torch.tensor(280 + 10 * y).view(3, 1, 2, 2), norm, like[0])
+
+    def posterior(x, sigma):
+        prior = score.compose(lambda windows, _: denoise(windows, sigma), x[0], 1, 16)
+        return observed.guide(prior, sigma, cfg.solver_steps).detach()[None]
+
     draws = [score.sample(cfg, posterior, like[None], [seed]) for seed in range(members)]
     x = torch.stack(draws).flatten(1).numpy()
     offset = np.sqrt(max(np.mean((x.mean(0) - mean) ** 2 / variance) - 1 / members, 0))
@@ -260,10 +270,12 @@ def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
 
 def test_the_observation_of_a_log_variable_and_its_derivative(rng):
     x = np.exp(2 * rng.standard_normal((1, 2, 4, 6)))
-    norm, present = fitted(x, ("log", "none"), 0.1)[1], torch.rand(2, 4, 6) > 0.2
+    norm, present = normalization(x, ("log", "none"), 0.1), torch.rand(2, 4, 6) > 0.2
     y = np.nanmean(np.where(present, x, np.nan).reshape(1, 2, 2, 2, 3, 2), (3, 5))
-    x0 = torch.tensor(norm.encode(x), requires_grad=True)
-    misfit, slope = score.Observations(score.Settings(factor=2), y, norm, present).linearize(x0)
+    x0 = torch.tensor(encode(norm, x), requires_grad=True)
+    misfit, slope = score.Observations(
+        score.Settings(factor=2), torch.tensor(y), norm, present
+    ).linearize(x0)
     assert misfit.abs().max() < 1e-5
     torch.testing.assert_close(slope, -torch.autograd.grad(misfit.sum(), x0)[0])
 
@@ -296,7 +308,8 @@ def test_standardized_samples_come_out_with_the_mean_amplitude(rng):
     x = rng.standard_normal((2, 1, 64, 64)) * np.reshape([1, 9], (2, 1, 1, 1))
     batch = examples(x, x, standardize=True).batch(None, range(2))
     torch.testing.assert_close(batch.x.std((1, 2, 3), correction=0), torch.ones(2))
-    files = {"train_data": "data.npy", "train_input": "input.npy"}
+    np.save("input.npy", x)
+    files = {"train_data": "input.npy", "train_input": "input.npy"}
     call("train_score", **files, **TINY, standardize=True, lr=1e-9)
     assert predict(input="input.npy", sample_steps=64).std() == pytest.approx(
         5, rel=0.04
@@ -356,3 +369,16 @@ def test_the_defaults_learn_on_real_weather_with_far_apart_scales():
     assert last < 0.8 * first
     deviations = checkpoint("run")["normalization"]["data"]["std"].flatten()
     assert deviations.tolist() == pytest.approx([1.1e3, 5.5e-5], rel=0.05)
+
+
+def test_independent_rows_are_guided_independently(rng):
+    np.save("x.npy", np.exp(rng.standard_normal((6, 1, 8, 8))))
+    call("train_score", train_data="x.npy", transform="log", widths=[8], steps=5, warmup=0, lr=0.02)
+    model = score.load("runs/score")
+    y = np.exp(rng.standard_normal((2, 1, 4, 4)))
+    keys = {"factor": 2, "sample_steps": 4, "solver_steps": 2, "common_noise": True}
+    first = score.generate(model, y, **keys)
+    y[1] *= 3
+    second = score.generate(model, y, **keys)
+    np.testing.assert_allclose(second[0], first[0], rtol=1e-4)
+    assert second[1].mean() > 2 * first[1].mean()

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import density
 import numpy as np
 import pytest
 import xarray as xr
@@ -15,6 +14,8 @@ from scores.probability import (
 )
 from scores.spatial import fss_2d
 from test_evaluate import score
+
+from tools.metrics import density
 
 
 @pytest.fixture

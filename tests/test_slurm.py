@@ -11,7 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launch import ENVIRONMENT, ROOT, checkpoint, metrics
+from launch import (
+    ENVIRONMENT,
+    ROOT,
+    checkpoint,
+    metrics,
+)
 
 pytestmark = pytest.mark.skipif(
     "ClusterName=test" not in Path(os.environ.get("SLURM_CONF", os.devnull)).read_text(),

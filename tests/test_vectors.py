@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from launch import call
+from launch import call, decode, examples_of
 
-import common
 import train_consistency
 import train_fields
 import train_gan
@@ -28,16 +27,15 @@ def drawn(script, ndim, vectors):
             "a": {"train_data": "x.npy", "bands": bands},
             "b": {"train_data": backwards, "bands": bands[::-1]},
         }
-        examples = script.load_data(common.build(script.Settings, settings), {})[1]
+        examples = examples_of(script, **settings)
         a, b = (x.movedim(-1, 1).numpy() for x in examples.batch(0, range(400)).x)
-        return examples.norms["a"].decode(a), examples.norms["b"].decode(b)[:, ::-1]
+        return decode(examples.norms["a"], a), decode(examples.norms["b"], b)[:, ::-1]
     settings["train_data"] = "x.npy"
     if script is not train_consistency:
         settings["train_input"] = "x.npy"
-    cfg = common.build(script.Settings, settings)
-    examples = script.load_data(cfg, {}, *[{}] * (script is train_fields))[0]
+    examples = examples_of(script, **settings)
     stacks = examples.batch(0, range(400))[: len(examples.fields)]
-    return [examples.norms["data"].decode(x.numpy()) for x in stacks]
+    return [decode(examples.norms["data"], x.numpy()) for x in stacks]
 
 
 @pytest.mark.parametrize("script", [train_score, train_consistency, train_fields, train_gan])
@@ -58,10 +56,10 @@ def test_every_step_of_a_window_turns_alike_with_a_steady_wind(rng):
     """The wind has a mean, which a shift in the normalization would not turn."""
     scalar = rng.standard_normal((3, 6, 6)) + np.arange(6) * 10
     np.save("x.npy", np.stack([[each, *np.gradient(each)] for each in scalar]))
-    cfg = train_score.Settings(train_data="x.npy", markov_order=1, augment=True, vectors=((1, 2),))
-    examples = train_score.load_data(cfg, {})[0]
+    keys = {"train_data": "x.npy", "markov_order": 1, "augment": True, "vectors": [[1, 2]]}
+    examples = examples_of(train_score, **keys)
     steps = examples.batch(0, range(16)).x.reshape(-1, 3, 6, 6).numpy()
-    for x in examples.norms["data"].decode(steps):
+    for x in decode(examples.norms["data"], steps):
         np.testing.assert_allclose(x[1:], np.gradient(x[0]), atol=1e-4)
 
 

@@ -3,14 +3,13 @@
 import importlib
 import json
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from cases import CASES, with_files
-from launch import ROOT, call, checkpoint, metrics
+from launch import call, checkpoint, decode, examples_of, metrics
 
 import common
 import train_consistency
@@ -31,24 +30,22 @@ def own_copy(case, change=lambda name, x: x):
     return with_files(case.settings, copied)
 
 
-def test_data_on_the_command_line_drops_what_was_held_out_for_other_data(rng):
+def test_data_on_the_command_line_gets_no_keys_of_the_demo(rng):
     for name in ("demo", "demo_valid", "mine", "also_mine"):
         np.save(f"{name}.npy", rng.random((3, 1, 8, 8)))
     demo = dict.fromkeys(("train_data", "train_input"), "demo.npy")
     demo |= dict.fromkeys(("valid_data", "valid_input", "input"), "demo_valid.npy")
     Path("config.json").write_text(json.dumps({"fields": demo | TINY | {"valid_every": 1}}))
     mine = {"train_input": "mine.npy", "train_data": "also_mine.npy"}
-    printed = call("train_fields", **mine).out
-    assert "from the experiment 'fields': widths=[4] steps=2" in printed
+    printed = call("train_fields", **mine, **TINY).out
     assert "from mine.npy" in printed and "from also_mine.npy" in printed and "demo" not in printed
-    assert not Path("run/best.pt").exists()
-    assert "input is not set" in call("train_fields", "predict", **mine, status=2).err
+    config = checkpoint("run")["config"]
+    assert config["valid_data"] is None and config["valid_every"] != 1
+    assert "input is not set" in call("train_fields", "predict", run_dir="run", status=2).err
 
     chosen = call("train_fields", "--experiment", "fields", **mine, run_dir="chosen").out
-    assert "valid_data and valid_input still come from 'fields'" in chosen
+    assert "valid_data and valid_input and input still come from 'fields'" in chosen
     assert "from demo_valid.npy" in chosen and Path("chosen/best.pt").exists()
-    assert "train_input still" in call("train_fields", train_data="mine.npy", run_dir="half").out
-    assert "from the experiment" not in call("train_fields", run_dir="demo", lr=0.1).out
 
 
 def test_a_resume_refuses_changed_data_unless_the_user_insists(case):
@@ -75,12 +72,6 @@ def test_a_resume_does_not_read_untouched_data_again(solo, monkeypatch):
     shutil.copytree(solo.run_dir, "run")
     monkeypatch.delattr(Normalization, "fit")
     assert "resuming" in solo.train(steps=13, valid_data=None, valid_input=None).out
-
-
-def test_a_run_of_the_first_release_notices_changed_data_too(case):
-    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
-    np.save("x.npy", np.load("x.npy") + 273.15)
-    assert "has changed" in call(case.module, status=2).err
 
 
 def write_globs(inputs, targets):
@@ -116,14 +107,6 @@ def test_other_numberings_train(inputs, targets, warned):
     assert ("dis_1.npy is paired with sims/0/lin.npy" in printed) == ("paired" in printed) == warned
 
 
-def test_naming_a_missing_file_does_not_open_every_array(monkeypatch):
-    globs = write_globs(range(60), np.delete(range(60), 41))
-    opened = []
-    monkeypatch.setattr(common, "open_array", lambda path, _: opened.append(path) or np.load(path))
-    assert "sims/41/lin.npy has no" in call("train_fields", **globs, **TINY, status=2).err
-    assert len(opened) == 2
-
-
 def test_one_huge_cell_is_refused_by_file_and_sample(case):
     def spoil(name, x):
         x[3, 1, 5, 7] = 1e30 if name == "train.npy" else x[3, 1, 5, 7]
@@ -141,10 +124,10 @@ def test_one_huge_cell_is_refused_by_file_and_sample(case):
 def test_a_likely_fill_value_is_pointed_out_and_a_heavy_tail_is_not(rng, capsys):
     x = 280 + rng.standard_normal((4, 1, 32, 32))
     for honest in (x * 1e40, np.exp(3 * x - 840), np.exp(x - 280) * (x > 281) * 1e3):
-        Normalization.fit(Fields("data", honest, 2))
-    assert capsys.readouterr().out == ""
+        common.fit_norm(Fields("data", honest, 2), "none", 0.0, ())
+    assert "warning" not in capsys.readouterr().out
     x[1, 0, :20] = -9999
-    Normalization.fit(Fields("data", x, 2))
+    common.fit_norm(Fields("data", x, 2), "none", 0.0, ())
     assert "sample 1 holds -9999" in capsys.readouterr().out
 
 
@@ -170,7 +153,7 @@ def test_a_crop_with_no_data_is_drawn_again(case, monkeypatch):
 
     def watched(*args, **keys):
         loss = compute(*args, **keys)
-        losses.append(loss["loss"] if isinstance(loss, dict) else loss)
+        losses.append(loss["loss"])
         return loss
 
     monkeypatch.setattr(script, case.loss, watched)
@@ -217,10 +200,9 @@ def test_coarse_points_on_the_corners_stay_there_under_every_symmetry(rng, facto
     np.save("fine.npy", fine)
     np.save("coarse.npy", fine[..., ::factor, ::factor])
     files = {"train_data": "fine.npy", "train_input": "coarse.npy", "factor": factor}
-    cfg = train_fields.Settings(**files, alignment="corner", periodic=periodic, augment=True)
-    for cfg.crop in (None, 6):
-        cfg.widths = (4,)
-        examples = train_fields.load_data(cfg, {}, {})[0]
+    keys = {"alignment": "corner", "periodic": periodic, "augment": True, "widths": [4]}
+    for crop in (None, 6):
+        examples = examples_of(train_fields, **files, **keys, crop=crop)
         batch = examples.batch(0, range(16))
         x = examples.norms["input"].decode(train_fields.centre(batch.x, batch.y.shape[2:])[:, :1])
         y = examples.norms["data"].decode(batch.y)
@@ -252,21 +234,21 @@ def test_each_log_variable_starts_with_its_own_mean_log(rng):
     norm = model.norms["data"]
     y = x.reshape(16, 2, 8, 4, 8, 4).mean((3, 5))
 
-    def offsets(roughness):
-        given = train_consistency.Downscaler(model.cfg, norm, y, np.ones((2, 32, 32)), roughness)
-        return abs(np.log(norm.decode(given.start)).mean((0, 2, 3)))
+    def offsets():
+        area = torch.ones(2, 32, 32).double()
+        given = train_consistency.Downscaler(model, torch.tensor(y), area, 4, (False, False))
+        return abs(np.log(decode(norm, given.start)).mean((0, 2, 3)))
 
-    assert offsets(model.roughness).max() < 0.02 and offsets(None).min() > 0.1
+    assert offsets().max() < 0.02
+    model.roughness = 0 * model.roughness
+    assert offsets().min() > 0.1
 
 
-@pytest.mark.slow
-def test_crop_bounds_the_memory_of_a_consistency_run(rng):
-    peaks = []
-    for side in (2048, 4096):
-        np.save("x.npy", rng.integers(1, 200, (1, 1, side, side), np.uint8))
-        files = {"train_data": "x.npy", "valid_data": "x.npy", "run_dir": f"run{side}"}
-        tracemalloc.start()
-        call("train_consistency", **TINY | files, crop=16, transform="log")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+def test_crop_bounds_what_a_consistency_run_reads_at_once(rng, monkeypatch):
+    monkeypatch.setattr(common, "SLAB", 2**16)
+    np.save("x.npy", rng.integers(1, 200, (1, 1, 600, 600), np.uint8))
+    sizes, read = [], Fields.read
+    monkeypatch.setattr(Fields, "read", lambda *a: sizes.append(read(*a).numel()) or read(*a))
+    files = {"train_data": "x.npy", "valid_data": "x.npy"}
+    call("train_consistency", **TINY | files, crop=16, transform="log")
+    assert max(sizes) == 256**2

@@ -1,4 +1,4 @@
-"""The promises that common.py keeps for every script: the run context, and the output file."""
+"""The run folder: saving, resuming, signals, the lock, the log and the trackers."""
 
 import contextlib
 import importlib
@@ -261,8 +261,52 @@ def test_predict_keeps_its_input_and_names_no_half_written_file(solo, monkeypatc
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("common.Output.write", full_disk)
-    monkeypatch.setattr("common.Output.write_strip", full_disk)
     assert "No space" in call(solo.module, "predict", **settings, output="out.npy", status=2).err
     assert not Path("out.npy").exists()
     huge = {"members": 10**13, "output": "huge.npy"}
     assert "GB are free" in call(solo.module, "predict", **settings, **huge, status=2).err
+
+
+def test_the_wait_for_data_is_logged_as_a_share_of_the_time(solo, monkeypatch):
+    """On a clock of the test's own, which gives each step 3 s of waiting and 1 s of work."""
+    clock = [0.0]
+
+    def slow(read, steps, _):
+        for step in steps:
+            clock[0] += 3
+            yield read(step), 3
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("common.prefetch", slow)
+    intercept(solo, monkeypatch, range(9), lambda loss: clock.append(clock.pop() + 1) or loss)
+    solo.train(steps=4)
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [line["data_wait_share"] for line in lines] == [0.75, 0.75]
+
+
+def test_nul_bytes_in_the_log_cost_no_other_line(solo):
+    for _ in range(4):
+        solo.train(max_minutes=1e-9)
+    first, second = Path("run/metrics.jsonl").read_bytes().splitlines(keepends=True)
+    damaged = first + bytes(90) + second + b'{"step": 6, "lo' + bytes(4096) + b"}\n"
+    Path("run/metrics.jsonl").write_bytes(damaged)
+    x = solo.settings["valid_input"]
+    call("evaluate", "--truth", x, "--pred", x, "--run", "run", "--plot", "report.png")
+    solo.train()
+    assert_same_run(solo.run_dir, "run")
+
+
+def test_a_tilde_is_the_home_folder(solo, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "HOME", str(Path("home").resolve()))
+    solo.train(run_dir="~/run", steps=1)
+    call(solo.module, "predict", **solo.predicting | {"run_dir": "~/run"}, output="~/y.npy")
+    call("evaluate", "--truth=~/y.npy", "--pred=~/y.npy", "--json=~/scores.json")
+    assert os.listdir() == ["home"]
+    assert sorted(os.listdir("home")) == ["run", "scores.json", "y.about.json", "y.npy"]
+
+
+def test_a_run_in_a_folder_named_tilde_resumes():
+    shutil.copytree(ROOT / "tests/releases/2bb9a26", ".", dirs_exist_ok=True)
+    shutil.move("score", "~/score")
+    assert "resuming" in call("train_score", run_dir="~/score").out
+    assert json.loads(Path("~/score/config.json").read_text())["run_dir"] == "~/score"
