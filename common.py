@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import contextvars
+import csv
 import dataclasses
 import difflib
 import fcntl
@@ -14,6 +15,7 @@ import io
 import itertools
 import json
 import math
+import mmap
 import os
 import re
 import shutil
@@ -38,11 +40,11 @@ from tqdm import tqdm
 FORMAT = 1  # of checkpoints
 PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
-FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
-HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+LAZY_SAMPLES = 256  # of a Dataset or a lazy array, that give its statistics
 ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
 LAUNCH_KEYS = {"input", "output", "members", "parameters", "run_dir", "checkpoint", "device"}
 LAUNCH_KEYS |= {"max_minutes", "accept_changed_data"}  # none ever comes from a checkpoint
+AUTO: Any = "auto"  # the default of a key of any type that the data will decide
 QUIET = contextvars.ContextVar("quiet", default=False)  # true inside `generate`
 
 Array = np.ndarray
@@ -63,6 +65,9 @@ Share = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
 Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
 Transforms = Literal["none", "log"] | tuple[Literal["none", "log"], ...]
 Vectors = tuple[tuple[Natural, ...], ...]
+Bound = float | None
+Bounds = tuple[tuple[Bound, Bound], ...] | tuple[Bound, Bound] | None
+Epsilons = NonNegative | tuple[NonNegative, ...]
 Source = Array | Tensor | str | Json | tuple[str | Json, ...]
 Parameters = Source | tuple[float, ...] | tuple[tuple[float, ...], ...]
 T = TypeVar("T")
@@ -76,11 +81,6 @@ class InputError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
-
-
-def require_memory(size: float, what: str, keys: str) -> None:
-    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
 
 
 @contextlib.contextmanager
@@ -111,15 +111,6 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    token = QUIET.set(True)
-    try:
-        yield
-    finally:
-        QUIET.reset(token)
-
-
 def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
     """A bar on a terminal, and in a batch log a plain line each minute."""
     style: Json = {"leave": False, "disable": QUIET.get() or int(os.environ.get("RANK", 0)) > 0}
@@ -131,12 +122,29 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
 
 
 # Settings
+def is_samples(value: object) -> bool:
+    """An array, a torch Dataset or anything else that gives samples by their index."""
+    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    return indexed and not isinstance(value, str | dict | list | tuple | range)
+
+
+def map_leaves(change: Callable[[Any], object], nest: Json) -> Json:
+    return {k: map_leaves(change, x) if isinstance(x, dict) else change(x) for k, x in nest.items()}
+
+
+def _as_json(value: object) -> Any:
+    """NumPy's numbers become Python's, and a Path its text."""
+    return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
 def _convert(value: Any, kind: Any) -> Any:
     """Return `value` as the annotated type, or raise a ValueError that says what it must be."""
     origin = typing.get_origin(kind) or kind
     args = typing.get_args(kind)
+    if origin is Array and is_samples(value):
+        return value
+    if origin is dict and isinstance(value, dict):
+        return map_leaves(lambda leaf: leaf if is_samples(leaf) else _as_json(leaf), value)
     if origin in (typing.Union, types.UnionType):
         expected = []
         for option in args:
@@ -151,8 +159,7 @@ def _convert(value: Any, kind: Any) -> Any:
             if holds(number := _convert(value, base)):
                 return number
         raise ValueError(wording)
-    if origin not in (Array, Tensor):  # NumPy's numbers become Python's, and a Path its text
-        value = json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
+    value = value if origin in (Array, Tensor) else _as_json(value)
     if origin is Literal:
         if value in args:
             return args[args.index(value)]
@@ -213,14 +220,21 @@ class Checked:
         self.given: set[str]
         kinds = typing.get_type_hints(type(self), include_extras=True)
         for key, value in self.values(sorted(self.given)).items():
+            kind = kinds[key] | Literal["auto"] if getattr(type(self), key) == AUTO else kinds[key]
             try:
-                setattr(self, key, _convert(value, kinds[key]))
+                setattr(self, key, _convert(value, kind))
             except ValueError as expected:
                 shown = json.dumps(value, default=str)
                 raise InputError(f"{key}={shown}: expected {expected}") from None
 
     def values(self, keys: Iterable[str] | None = None) -> Json:
         return {k: getattr(self, k) for k in (self.__dataclass_fields__ if keys is None else keys)}
+
+    def choose(self, key: str, value: object, why: str) -> None:
+        """Give a key this value if it is still "auto"."""
+        if getattr(self, key) == AUTO:
+            setattr(self, key, value)
+            say(f"auto: {key}={json.dumps(value)}, {why}")
 
     def over(self, stored: Json, fixed: Collection[str], where: str, fix: str) -> Self:
         """Given keys beat the `stored` ones, which beat the defaults. `fixed` keys must agree."""
@@ -328,38 +342,61 @@ def one_each(value: T | tuple[T, ...], count: int, key: str, what: str) -> tuple
 
 # Descriptions. NAME.about.json says what NAME.npy holds; docs/data.md has its keys.
 
+CELL = r"(?i)[-+]?[\d.,]+(e[-+]?\d+)?|nan?|#.*"  # of a table, and not of its header
+DATE = r"-?\d{4,}-(0\d|1[012])(-[0-3]\d(T[\d:.]+)?)?"
+DESCRIPTION_RULES: dict[str, Callable[[Any, tuple[int, ...]], object]] = {
+    "channels": lambda x, shape: len(x) in shape and all(not c or c["name"].strip() for c in x),
+    "sides": lambda x, shape: tuple(x) == shape[-len(x) :] or x == [1],
+    "times": lambda x, shape: len(x) in (0, *shape) and all(re.fullmatch(DATE, t) for t in x if t),
+    "step": lambda x, _: x is None or x >= 0,
+    "gaps": lambda x, shape: all(0 <= row < max(shape) for row in x),
+    "corners": lambda x, _: all(set(np.array(each, float).shape) == {2} for each in x.values()),
+    "latitudes": lambda x, shape: np.size(x) in shape and np.abs(x).max() <= 90.001,
+}
+
 
 def description_file(path: str | Path) -> Path:
     return expand(path).with_suffix(".about.json")
 
 
-def _fingerprint(path: str | Path) -> int:
-    """A checksum of a file's two ends: enough to tell that another has taken its name."""
-    with expand(path).open("rb") as file:
-        start = file.read(2**16)
-        file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
-        return zlib.crc32(start + file.read())
+def _stamp(path: str | Path) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _checksums(path: Path, whole: bool) -> Json:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        ends = {"fingerprint": zlib.crc32(content[: 2**16] + content[-(2**16) :])}
+        return ends | {"checksum": zlib.crc32(content)} if whole else ends
 
 
 def write_description(path: Path, description: Json) -> None:
     own = {key: value for key, value in description.items() if key != "file"}
-    write_atomically(
-        description_file(path), json.dumps(own | {"fingerprint": _fingerprint(path)}).encode()
-    )
+    own |= _checksums(path, whole=True) | {"stamp": _stamp(path)}
+    write_atomically(description_file(path), json.dumps(own).encode())
 
 
 def read_description(path: str | Path) -> Json:
-    """Empty for a file that has none."""
-    about = description_file(path)
-    if not (str(path).endswith(".npy") and about.exists()):
+    """Empty for a file that has none. The file is read whole only if it was touched since."""
+    side = description_file(path)
+    if not (str(path).endswith(".npy") and side.exists()):
         return {}
-    description = read_json(about)
-    if not {"channels", "sides", "fingerprint"} <= description.keys():
-        raise InputError(f"{about} is no description; remove it, or convert the data again")
-    if description.pop("fingerprint") != _fingerprint(path):
-        warn(f"{path} has changed since {about} described it, so that is ignored; remove it")
+    about = read_json(side)
+    require("fingerprint" in about, f"{side} is no description; remove it, or convert again")
+    touched = about.pop("stamp", None) != _stamp(expand(path))
+    if not _checksums(expand(path), touched and "checksum" in about).items() <= about.items():
+        warn(f"{path} has changed since {side} described it, so that is ignored; remove it")
         return {}
-    return description | {"file": str(path)}
+    shape = open_array(str(path)).shape
+    for key, holds in DESCRIPTION_RULES.items():
+        with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
+            if (key not in about and key not in ("channels", "sides")) or holds(about[key], shape):
+                continue
+        raise InputError(f"{side}: '{key}' does not fit its array or docs/data.md; put it right")
+    for channel in about["channels"]:
+        if channel.get("si_of", channel.get("units")) != channel.get("units"):  # edited since
+            channel["si"] = channel.get("units")
+    return about | {"file": str(path)}
 
 
 def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
@@ -379,7 +416,7 @@ def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
             # Names vary between producers, so one counts only if the other file has it elsewhere.
             if p and q and p["name"] != q["name"] and (p["name"] in second or q["name"] in first):
                 refuse(f"their channels are {first} and {second}; convert them in one order")
-            if p.get("si") and q.get("si") and p["si"] != q["si"]:
+            if p.get("si") and q.get("si") and p["si"] != q["si"] and p["units"] != q["units"]:
                 refuse(f"channel {index} is in {p['units']} and in {q['units']}; use --to-units")
     for name in a.get("corners", {}).keys() & b.get("corners", {}).keys():
         p, q = (np.array(file["corners"][name]) for file in (a, b))
@@ -400,8 +437,6 @@ def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
 
 
 # Sources
-
-
 def open_array(path: str, key: str | None = None) -> Array:
     try:
         array = np.load(expand(path), mmap_mode="r")
@@ -419,18 +454,35 @@ def open_array(path: str, key: str | None = None) -> Array:
     return array
 
 
-def open_table(path: str) -> Array:
-    """Numbers in text, separated by commas, semicolons or spaces, with or without a header."""
-    try:
-        lines = expand(path).read_text("utf-8-sig").splitlines()
-        lines = [line for line in lines if line.partition("#")[0].strip()]
-        require(lines, f"{path} holds no numbers")
-        delimiter = next((mark for mark in ";\t," if mark in lines[-1]), None)
-        has_header = not re.search(r'(^|[\s,;"])[-+]?\.?\d', lines[0])
-        return np.loadtxt(lines[has_header:], delimiter=delimiter, quotechar='"', ndmin=2)
-    except ValueError as error:
-        fix = "save a table of numbers as UTF-8, with decimal points and no empty cell"
-        raise InputError(f"cannot read {path}: {error}; {fix}") from None
+def open_table(path: str) -> tuple[Array, list[str]]:
+    """The numbers of a text table, and the names of its columns if it has a header."""
+    text = expand(path).read_text("utf-8-sig", errors="replace").rstrip(",;\t\r\n ")
+    comment = re.compile(r"(?m)(^| )#(?!N/A|[A-Z/0]+[!?]).*")  # but no error of a spreadsheet
+    delimiter = next((mark for mark in ";\t," if mark in comment.sub("", text)), " ")
+    lines = [
+        line.strip(" ").rstrip(delimiter) or line.strip()
+        for line in comment.sub("", text).splitlines()
+    ]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = {at: [cell.strip() for cell in row] for at, row in enumerate(reader, start=1) if row}
+    require(len(rows) and "\0" not in text, f"{path} holds no numbers; save it as UTF-8 text")
+    first = rows[min(rows)]
+    has_header = not (first[0] and any(re.fullmatch(CELL, cell) for cell in first))
+    names = rows.pop(min(rows)) if has_header else first
+    start = int(names[0] in ("", "Unnamed: 0"))  # pandas and R begin each row with its label
+    table = []
+    for number, cells in rows.items():
+        cells = cells[start or (lines[number - 1][0] == '"' and len(cells) == len(names) + 1) :]
+        with contextlib.suppress(ValueError):
+            if len(cells) == len(names) - start:
+                table.append([float(x.replace(",", ".") if delimiter == ";" else x) for x in cells])
+                continue
+        fix = f"give each row {len(names) - start} numbers, like the header or the first row"
+        raise InputError(f"cannot read {path}, line {number}: '{lines[number - 1][:60]}'; {fix}")
+    if not has_header:  # numpy.savetxt writes it as a comment
+        names = "".join(text.splitlines()[: min(rows) - 1][-1:]).strip("# ").split(delimiter)
+    names = [name.strip() for name in names[start:]]
+    return np.array(table), names if table and len(names) == len(table[0]) and all(names) else []
 
 
 def natural_order(path: str) -> list[int | str]:
@@ -458,10 +510,11 @@ def require_spared(path: Path, files: Collection[str], what: str = "the input") 
         raise InputError(f"output {path} would overwrite {what}; choose another name")
 
 
-def to_device(values: Array | Sequence[float], device: torch.device | None) -> Tensor:
+def to_device(values: Array | Tensor | Sequence[float], device: torch.device | None) -> Tensor:
     """From pinned memory, the host does not wait for the copy."""
     x = torch.as_tensor(values)
-    return (x.pin_memory() if device and device.type == "cuda" else x).to(device, non_blocking=True)
+    pinned = x.is_cpu and device is not None and device.type == "cuda"
+    return (x.pin_memory() if pinned else x).to(device, non_blocking=True)
 
 
 @dataclasses.dataclass
@@ -473,11 +526,22 @@ class Selection(Checked):
     layout: Literal["NX", "CX"] | None = None
 
 
+def _numbers(x: Any, where: str) -> Array:
+    if isinstance(x, Tensor):
+        x = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    require(not isinstance(x, tuple | dict), f"{where} must give one array for each sample")
+    x = np.asarray(np.ma.filled(x.astype(float), np.nan) if np.ma.is_masked(x) else x)
+    require(x.dtype.kind in "biuf", f"{where} holds {x.dtype}; save real numbers")
+    return x
+
+
 class Part:
     """One path, glob or array of a source. With `ndim=1` it is a table, of samples (P, 1)."""
 
     def __init__(self, source: Source, ndim: int, layout: str | None) -> None:
-        self.array = source if isinstance(source, Array | Tensor) else None
+        self.array: Any = source if is_samples(source) else None
+        self.lazy = is_samples(source) and not isinstance(source, Array | Tensor)
+        self.columns: list[str] = []
         keys = source if isinstance(source, dict) else {"path": source}
         self.chosen = chosen = Selection(**keys) if self.array is None else Selection("the array")
         self.paths = matching(chosen.path) if self.array is None else [chosen.path]
@@ -504,19 +568,28 @@ class Part:
     def _open(self, file: int) -> Array:
         """A file as (N, C, *grid)."""
         path = self.paths[file]
-        if isinstance(x := self.array, Tensor):
-            x = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
-        elif x is None:
-            is_text = self.ndim == 1 and not path.endswith((".npy", ".npz"))
-            x = open_table(path) if is_text else open_array(path, self.chosen.key)
-        require(x.dtype.kind in "biuf", f"{path} holds {x.dtype}; save real numbers")
-        x = np.asarray(np.ma.filled(x.astype(float), np.nan) if np.ma.is_masked(x) else x)
+        if self.lazy:  # only its shape
+            require(len(self.array), "the source has no samples")
+            first = _numbers(self.array[0], path)
+            x = np.broadcast_to(first, (len(self.array), *first.shape))
+        elif self.array is not None:
+            x = _numbers(self.array, path)
+        elif self.ndim == 1 and not path.endswith((".npy", ".npz")):
+            x, self.columns = open_table(path)
+        else:
+            x = _numbers(open_array(path, self.chosen.key), path)
         x = np.atleast_2d(x)[..., None] if self.ndim == 1 and x.ndim < 3 else x
         if not (0 <= x.ndim - self.ndim <= 2 and x.size):
             shapes = f"{x.shape}, not (N, C, *grid) with ndim={self.ndim}"
             raise InputError(f"{path} has shape {shapes}; check ndim and the file")
         lacking = {0: (0, 1), 1: (1,) if self.layout == "NX" else (0,), 2: ()}
         return np.expand_dims(x, lacking[x.ndim - self.ndim])
+
+    def sample(self, row: int) -> Array:
+        file, position = self.rows[row].tolist()
+        if self.lazy:
+            return _numbers(self.array[position], "the source").reshape(self.shape)
+        return self.stack(file)[position]
 
     def _rows_of(self, file: int) -> Array:
         """(samples, 2): the file's number, and each sample's row in it."""
@@ -534,15 +607,22 @@ class Part:
     def _describe(self) -> Json:
         """The description of the chosen rows and channels, if every file has one."""
         files = list(itertools.takewhile(bool, map(read_description, self.paths)))
+        if self.columns:
+            named = [{"name": name} for name in self.columns]
+            files = [{"channels": named, "sides": [1], "file": path} for path in self.paths]
         if len(files) < len(self.paths) or len(files[0]["channels"]) != self.shape[0]:
             return {}
-        for other in files[1:]:
-            require_alike(files[0], other, "channels", "place", "step", slack=math.inf)
         gaps = {(file, row) for file, each in enumerate(files) for row in each.get("gaps", ())}
-        dated = all("times" in file for file in files)
+        for file, (earlier, later) in enumerate(itertools.pairwise(files), start=1):
+            require_alike(files[0], later, "channels", "place", "step", slack=math.inf)
+            if later.get("times") and later["times"][0] != earlier.get("next"):
+                gaps.add((file, 0))
+        places = sorted(file << 40 | row for file, row in gaps)
+        runs = np.searchsorted(places, self.rows @ [2**40, 1], side="right")
+        dated = all(file.get("times") for file in files)
         return files[0] | {
             "channels": [files[0]["channels"][channel] for channel in self.channels],
-            "gaps": [at for at, (file, row) in enumerate(self.rows) if (file, row) in gaps],
+            "gaps": (np.flatnonzero(np.diff(runs)) + 1).tolist(),
             "times": [files[file]["times"][row] for file, row in self.rows] if dated else [],
         }
 
@@ -577,12 +657,14 @@ class Fields:
         else:
             raise InputError(f"{name} has {counts[0]} channels; the model needs {channels}")
         self.name = name
+        self.hidden: Array | None = None  # (C, *grid): true for cells that count as missing
         self.channels = counts[-1]
         self.grid = self.parts[0].shape[1:]
         self.files = [path for part in self.parts if part.array is None for path in part.paths]
         for part in self.parts[1:]:
             require(part.shape[1:] == self.grid, f"{name}: the grids that it joins must agree")
-            require_paired(self.parts[0], part)
+            require(len(part.rows) == len(self), f"{name} joins sources of unequal lengths")
+            require_alike(self.parts[0].description, part.description, "place")
         self.description = next((part.description for part in self.parts if part.description), {})
         if self.description:
             named = [p.description.get("channels", [{}] * len(p.channels)) for p in self.parts]
@@ -600,14 +682,15 @@ class Fields:
         cells = cells or [np.arange(side) for side in self.grid]
         planes = []
         for part in self.parts:
-            file, position = part.rows[row].tolist()
-            planes += [part.stack(file)[position, channel] for channel in part.channels]
+            planes += map(part.sample(row).__getitem__, part.channels)
         narrow = all(plane.dtype.itemsize <= 2 or plane.dtype == np.float32 for plane in planes)
         x = np.empty((len(planes), *map(len, cells)), np.float32 if narrow else np.float64)
         for block in itertools.product(*map(_runs, cells)):
             source, target = zip(*block, strict=True)
             for channel, plane in enumerate(planes):
                 x[channel][target] = plane[source]
+        if self.hidden is not None:
+            x[self.hidden[:, *np.ix_(*cells)]] = np.nan
         return to_device(x, device).double()
 
     def slabs(self) -> list[Cells]:
@@ -624,45 +707,12 @@ class Fields:
 
     def stamp(self) -> int | None:
         """A number that changes if a file is touched or other rows are chosen. Arrays have none."""
-        times = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, self.files)]
+        times = [tuple(_stamp(path)) for path in self.files]
         chosen = [part.chosen for part in self.parts]
         return zlib.crc32(repr((times, chosen)).encode()) if self.files else None
 
 
-def _labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
-    """What tells the files of a glob apart: the words and numbers that they do not all share."""
-    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    start = len(os.path.commonprefix(names))
-    end = len(os.path.commonprefix([name[::-1] for name in names]))
-    own = [name[start : len(name) - end] for name in names]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
-
-
-def require_paired(a: Part, b: Part, slack: float = 0.1) -> None:
-    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
-    first = _labels(a.paths)
-    second = _labels(b.paths)
-    shared = set(first) & set(second)
-    if len(a.rows) != len(b.rows):
-        names = zip(a.paths + b.paths, first + second, strict=True)
-        alone = [path for path, label in names if shared and label not in shared]
-        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
-        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
-        raise InputError(f"{cause}: {counts}")
-    require_alike(a.description, b.description, "place", slack=slack)
-    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
-        require_alike(a.description, b.description, "times")
-        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
-            if first[file] != second[file] and shared & {first[file], second[file]}:
-                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
-                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
-                    return warn(pair)
-                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
-
-
 # Normalization
-
-
 def _pool(moments: Tensor) -> Tensor:
     """Join (parts, 3, ...) counts, means and summed squares, with no difference of large sums."""
     counts, means, squares = moments.unbind(1)
@@ -670,11 +720,11 @@ def _pool(moments: Tensor) -> Tensor:
     return torch.stack([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
 
 
-def _scan(fields: Fields, rows: range, log: Tensor, epsilon: Tensor) -> list[Tensor]:
+def _scan(fields: Fields, rows: Sequence[int], log: Tensor, epsilon: Tensor) -> list[Tensor]:
     """Each row's moments, lows, highs and checksums; and the cells that are NaN in all the rows."""
     slabs = fields.slabs()
     table = torch.zeros(len(slabs), 5, len(rows), fields.channels, dtype=torch.float64)
-    checksums = np.zeros((len(rows), fields.channels), np.uint32)
+    checksums = np.zeros((len(rows), fields.channels), np.int64)
     never_seen = np.zeros(fields.shape[1:], bool)  # it takes no memory until it is written to
     for at, row in enumerate(progress_bar(f"reading {fields.name}", rows)):
         for slab, cells in enumerate(slabs):
@@ -684,7 +734,7 @@ def _scan(fields: Fields, rows: range, log: Tensor, epsilon: Tensor) -> list[Ten
             if (unseen if at else gaps).any():
                 unseen[:] = gaps.numpy() & (unseen if at else True)
             for channel, values in enumerate(x.masked_fill_(gaps, math.nan).numpy()):  # one NaN
-                checksums[at, channel] = zlib.crc32(values, checksums[at, channel])
+                checksums[at, channel] = zlib.crc32(values, int(checksums[at, channel]))
             low = x.masked_fill(gaps, math.inf).flatten(1).amin(1)
             high = x.masked_fill(gaps, -math.inf).flatten(1).amax(1)
             x = ((x + epsilon).log().where(log, x) if log.any() else x).flatten(1)
@@ -722,9 +772,7 @@ class Normalization:
         self.about = json.loads(self.description)
 
     @classmethod
-    def fit(
-        cls, fields: Fields, transform: Transforms, epsilon: float | tuple[float, ...], shared: bool
-    ) -> Self:
+    def fit(cls, fields: Fields, transform: Transforms, epsilon: Epsilons, shared: bool) -> Self:
         """Read every sample once. If `shared`, each rank reads a part, and all get the same."""
         shape = (-1, *[1] * len(fields.grid))
         each = f"one for each channel of {fields.name}"
@@ -734,8 +782,10 @@ class Normalization:
         shift = torch.tensor(epsilons, dtype=torch.float64).view(shape)
         ranks = dist.get_world_size() if shared and dist.is_initialized() else 1
         rank = dist.get_rank() if ranks > 1 else 0
-        rows = range(rank * len(fields) // ranks, (rank + 1) * len(fields) // ranks)
-        scans = [_scan(fields, rows, log, shift)] * ranks
+        lazy = any(part.lazy for part in fields.parts)
+        rows = spread_out(len(fields), LAZY_SAMPLES if lazy else len(fields))
+        mine = rows[rank * len(rows) // ranks : (rank + 1) * len(rows) // ranks]
+        scans = [_scan(fields, mine, log, shift)] * ranks
         if ranks > 1:
             dist.all_gather_object(scans, scans[0])
         *by_row, masks = zip(*(scan for scan in scans if len(scan[0])), strict=True)
@@ -743,6 +793,8 @@ class Normalization:
         count, mean, squares = _pool(moments).view(3, *shape)
         low = lows.amin(0).view(shape).where(count > 0, math.nan)
         high = highs.amax(0).view(shape).where(count > 0, math.nan)
+        empty = torch.zeros(len(fields), fields.channels, dtype=torch.bool)
+        empty[rows] = moments[:, 0] == 0
         undated = {k: x for k, x in fields.description.items() if k not in ("times", "gaps")}
         return cls(
             log=log,
@@ -752,11 +804,11 @@ class Normalization:
             sample_std=(moments[:, 2] / moments[:, 0]).sqrt().nanmean(0).nan_to_num().view(shape),
             minimum=low,
             maximum=high,
-            missing=1 - count / (len(fields) * math.prod(fields.grid)),
+            missing=1 - count / (len(rows) * math.prod(fields.grid)),
             never_seen=functools.reduce(torch.logical_and, masks).expand(fields.shape[1:]),
-            checksums=torch.tensor([zlib.crc32(each.tobytes()) for each in checksums.numpy().T]),
-            empty=moments[:, 0] == 0,
-            extreme_rows=torch.stack([lows.argmin(0), highs.argmax(0)]),
+            checksums=torch.tensor([zlib.crc32(np.array(x, "u4")) for x in checksums.T.tolist()]),
+            empty=empty,
+            extreme_rows=torch.tensor(rows)[torch.stack([lows.argmin(0), highs.argmax(0)])],
             description=json.dumps(undated),
             maps=fields.read(0).float() if fields.name == "static" else None,
         )
@@ -786,102 +838,9 @@ class Normalization:
         statistics = (self.log, self.epsilon, self.mean, self.std, self.minimum)
         return [each.to(device, non_blocking=True) for each in statistics]
 
-    def _extreme(self, fields: Fields, channel: int, upper: bool) -> str:
-        value = (self.maximum if upper else self.minimum)[channel].item()
-        where = fields.locate(int(self.extreme_rows[int(upper), channel]), channel)
-        return f"{where} holds {value:g} in channel {channel}"
-
-    def report(self, fields: Fields) -> None:
-        """Say what these fields hold, and refuse what no model can take."""
-        grid = "x".join(map(str, fields.grid))
-        say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
-        for first, *others in (part.paths for part in fields.parts):
-            say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
-        table = torch.stack([self.minimum, self.maximum, self.missing]).flatten(1).T
-        for channel, (low, high, missing) in enumerate(table.tolist()):
-            say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
-            size = max(high, -low)
-            largest = self._extreme(fields, channel, upper=high > -low)
-            if len(fields.grid) == 1:  # a table of parameters
-                row = int(self.empty[:, channel].int().argmax())
-                require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
-            elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
-                raise InputError(f"{largest}; mark missing values with NaN")
-            elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
-                warn(f"{largest}; if that means missing, make it NaN")
-            if self.log[channel] and low + self.epsilon[channel] <= 0:
-                lowest = self._extreme(fields, channel, upper=False)
-                raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
-
-    def check_range(self, fields: Fields, shared: bool = False) -> Self:
-        """`measure` fields for a model that was trained on these, and warn of other units."""
-        require_alike(self.about, fields.description, "channels", "place", slack=math.inf)
-        other = self.measure(fields, shared)
-        other.report(fields)
-        is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
-        table = torch.stack([self.minimum, self.maximum, other.minimum, other.maximum]).flatten(1).T
-        for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
-            slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
-            narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
-            if narrow or new_low < low - slack or new_high > high + slack:
-                found = other._extreme(fields, channel, upper=new_low >= low - slack)
-                doubt = "the model must extrapolate" if is_table else "are the units the same?"
-                warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
-        return other
-
-
-def fit_norm(
-    fields: Fields, transform: Transforms, epsilon: float | tuple[float, ...], vectors: Vectors
-) -> Normalization:
-    """For training. A vector gets no shift and one scale, which commutes with every symmetry."""
-    used = [channel for vector in vectors for channel in vector]
-    ndim = len(fields.grid)
-    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {ndim}:
-        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
-        raise InputError(f"vectors must list {ndim} channels each, and none twice, from {choice}")
-    norm = Normalization.fit(fields, transform, epsilon, shared=True)
-    norm.report(fields)
-    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
-    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
-    for vector in map(list, vectors):
-        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
-        norm.mean[vector] = 0
-    return norm
-
-
-def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
-    """Adjacent channels, one for each axis, that take both signs and are of one size."""
-    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
-    signed[[channel for vector in declared for channel in vector]] = False
-    for first in range(norm.channels - len(norm.grid) + 1):
-        group = list(range(first, first + len(norm.grid)))
-        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
-            signed[group] = False
-            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
-
 
 def norms_in(saved: Checkpoint) -> Norms:
     return {name: restore(Normalization, state) for name, state in saved["normalization"].items()}
-
-
-def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
-    """A run's own normalization. Its data is read again only if it was touched."""
-    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
-    fix = "restore it or use a new run_dir"
-    require_same(saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix)
-    norms = norms_in(saved)
-    for name, fields in train.items():
-        old = new = norms[name]
-        if not fields.files or fields.stamp() != saved["stamps"].get(name):
-            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
-        new.report(fields)
-        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
-        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
-        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
-            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
-            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
-            warn(f"{change}; the model keeps its old normalization")
-    return norms
 
 
 # Batches. All that is random in a sample derives from the seed, the step and its position in the
@@ -894,19 +853,7 @@ def sample_rng(seed: int, step: int | None, position: int) -> np.random.Generato
 
 
 def spread_out(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most), dtype=int).tolist()
-
-
-def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
-    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
-    blank = np.zeros(1, bool)
-    for name, each in fields.items():
-        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
-        blank = blank | empty.numpy()
-        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
-        if rows := empty.nonzero().flatten().tolist():
-            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
-    return blank
+    return np.linspace(0, count - 1, most, dtype=int).tolist() if count > most else [*range(count)]
 
 
 class Crop(NamedTuple):
@@ -916,32 +863,36 @@ class Crop(NamedTuple):
     signs: Array
     axes: Array
 
-    def apply_symmetry(self, x: Tensor, vectors: Vectors = ()) -> Tensor:
-        """For (..., C, *sides). The components of `vectors` turn with the axes."""
+    def apply_symmetry(self, x: Tensor, vectors: Vectors = (), senses: Array | int = 1) -> Tensor:
+        """For (..., C, *sides). `vectors` turn too; `senses` is -1 where one opposes its axis."""
         ndim = len(self.axes)
+        signs = (self.signs * senses)[self.axes] * senses
         x = x.flip((np.flatnonzero(self.signs < 0) - ndim).tolist())
         x = x.movedim((self.axes - ndim).tolist(), list(range(-ndim, 0)))
         turned = x.clone() if vectors else x
         for vector in vectors:
-            for channel, axis in zip(vector, self.axes, strict=True):
-                component = x.select(-ndim - 1, vector[axis]) * float(self.signs[axis])
+            for channel, axis, sign in zip(vector, self.axes, signs.tolist(), strict=True):
+                component = x.select(-ndim - 1, vector[axis]) * sign
                 turned.select(-ndim - 1, channel).copy_(component)
         return turned
 
 
+@dataclasses.dataclass
 class Shuffler:
     """The order of `count` samples in each epoch, and their crops, of `size`, and symmetries."""
 
-    def __init__(
-        self, count: int, seeds: list[int], grid: Sequence[int], size: list[int], periodic: Wraps
-    ) -> None:
-        self.count = count
-        self.grid = grid
-        self.size = size
-        self.periodic = periodic
-        self.wraps = tuple((np.equal(size, grid) & periodic).tolist())  # a part does not wrap
+    count: int
+    seeds: list[int]
+    grid: Sequence[int]
+    size: list[int]
+    periodic: Wraps
+    fixed_axis: int | None = None  # it is neither reversed nor swapped
+
+    def __post_init__(self) -> None:
+        require((self.fixed_axis or 0) < len(self.grid), "fixed_axis must be below ndim")
+        self.wraps = tuple((np.equal(self.size, self.grid) & self.periodic).tolist())  # if whole
         self.order = functools.lru_cache(2)(
-            lambda epoch: np.random.default_rng([*seeds, epoch]).permutation(count)
+            lambda epoch: np.random.default_rng([*self.seeds, epoch]).permutation(self.count)
         )
 
     def pick(self, visit: int) -> int:
@@ -957,7 +908,9 @@ class Shuffler:
     def swap_axes(self, rng: np.random.Generator, augment: bool) -> Array:
         """A random order of the axes, in which only those of equal length and periodicity swap."""
         axes = np.arange(len(self.grid))
-        kinds = list(zip(self.size, self.periodic, self.wraps, strict=True))
+        kinds = list(
+            zip(self.size, self.periodic, self.wraps, axes == self.fixed_axis, strict=True)
+        )
         if augment:
             for kind in sorted(set(kinds)):
                 alike = [axis for axis, each in enumerate(kinds) if each == kind]
@@ -969,7 +922,7 @@ class Shuffler:
         signs = []
         for axis, side in enumerate(self.grid):
             cells.append(self.cut(axis, rng, augment) % side)
-            signs.append(-1 if augment and rng.random() < 0.5 else 1)
+            signs.append(-1 if augment and axis != self.fixed_axis and rng.random() < 0.5 else 1)
         return Crop(cells, np.array(signs), self.swap_axes(rng, augment))
 
 
@@ -985,8 +938,6 @@ def prefetch(read: Callable[[int], T], steps: range, workers: int) -> Iterator[t
 
 
 # Checkpoints and the run folder
-
-
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -1029,8 +980,8 @@ def on_first_rank(action: Callable[..., T], *arguments: object) -> T:
     return outcome[0]
 
 
-def load_checkpoint(path: str | Path, script: str) -> Checkpoint:
-    """A checkpoint, or a run folder's latest, with its "path" and its "checksum"."""
+def load_checkpoint(path: str | Path, script: str, program: str) -> Checkpoint:
+    """A checkpoint, or a run folder's latest, for `program`, which is `script` or a copy of it."""
     path = expand(path) / "checkpoint.pt" if expand(path).is_dir() else expand(path)
     require(path.is_file(), f"no checkpoint at {path}; train first, or set checkpoint or run_dir")
     try:
@@ -1039,17 +990,24 @@ def load_checkpoint(path: str | Path, script: str) -> Checkpoint:
             checksum = zlib.crc32(repr([member.CRC for member in archive.infolist()]).encode())
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
-        writer = state["config"]["script"]
+        writer = state.get("program", state["config"]["script"])
     except Exception:  # what a damaged archive raises depends on the damage
         raise InputError(f"{path} is damaged or no checkpoint; use a snapshot instead") from None
     require(version <= FORMAT, f"{path} has the newer format {version}; update these scripts")
-    require(writer == script, f"{path} was written by {writer}; run that, or change run_dir")
+    if writer not in (script, program):
+        raise InputError(f"{path} was written by {writer}; run that, or change run_dir")
+    if writer != program:
+        warn(f"{path} was written by {writer}, and is opened by its copy {program}")
     return _upgrade(state) | {"path": str(path), "checksum": checksum}
 
 
 def _upgrade(state: Checkpoint) -> Checkpoint:
     """Give a checkpoint of an earlier release what it lacks. No other code knows of those."""
-    config = state["config"] = {"optimizer": "AdamW"} | state["config"]
+    off = ("static_channels", "noise_numbers", "input_noise", "mixing", "jitter", "disagreement")
+    lacking: Json = dict.fromkeys((*off, "shared_blocks"), 0) | {"optimizer": "AdamW"}
+    lacking |= {"bounds": None, "conserve": False, "linear_path": False, "adv_lr": None}
+    config = state["config"] = lacking | state["config"]
+    config.setdefault("input_epsilon", config["log_epsilon"])
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
     if config["script"] == "train_consistency.py":
@@ -1089,11 +1047,11 @@ class RunFolder(contextlib.ExitStack):
         on_first_rank(self._claim)
 
     def _claim(self) -> None:
-        if (config := self.path / "config.json").exists():
+        if (config := self.path.resolve() / "config.json").exists():
             foreign = [] if {"script", "run_dir"} <= read_json(config).keys() else [config]
         else:  # a checkpoint that was copied here is checked as it is opened
             names = ["metrics.jsonl", "best.pt", "snapshot_" + "[0-9]" * 7 + ".pt", "stopped"]
-            found = [file for name in names for file in self.path.glob(name)]
+            found = [file for name in names for file in self.path.resolve().glob(name)]
             foreign = [file for file in found if file.stat().st_size and not self.latest.exists()]
         for file in foreign:
             raise InputError(f"{file} is not a run's, but would be replaced; change run_dir")
@@ -1109,13 +1067,14 @@ class RunFolder(contextlib.ExitStack):
         _lock(self.metrics, f"another job is training in {self.path}; set run_dir")
         return self.metrics
 
-    def begin(self, config: Json, train: Split, norms: Norms, step: int) -> None:
+    def begin(self, config: Json, program: str, train: Split, norms: Norms, step: int) -> None:
         """Write the settings, and drop what was logged after the checkpoint of `step`."""
-        config = {key: None if isinstance(x, Array | Tensor) else x for key, x in config.items()}
+        config = map_leaves(lambda value: None if is_samples(value) else value, config)
         self.saved_step = step
         self.constants = {  # of every checkpoint
             "format": FORMAT,
             "config": config,
+            "program": program,
             "folder": os.getcwd(),  # from which the paths in the settings start
             "stamps": {name: fields.stamp() for name, fields in train.items()},
             "shapes": {f"the shape of {fields.name}": fields.shape for fields in train.values()},
@@ -1154,8 +1113,6 @@ class RunFolder(contextlib.ExitStack):
 
 
 # The output file
-
-
 def require_space(path: Path, size: int) -> None:
     free = shutil.disk_usage(next(each for each in path.absolute().parents if each.exists())).free
     require(size <= free, f"{path} needs {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free")
@@ -1167,14 +1124,20 @@ class Output(contextlib.ExitStack):
     Until then it is locked, and ends with a note: how many pieces are done, and of what work.
     """
 
-    def __init__(self, path: Path, shape: Sequence[int], description: Json) -> None:
+    def __init__(self, path: Path, shape: Sequence[int], description: Json, writer: str) -> None:
         super().__init__()
         require(path.suffix == ".npy" and not path.is_dir(), f"output {path} must be a .npy file")
+        if path.exists():
+            old = read_description(path)
+            ours = (
+                old and old.get("writer", "predict" if "checkpoint" in old else "convert") == writer
+            )
+            require(ours, f"{path} is not what {writer} wrote; remove it, or choose another output")
         self.path = path
         self.partial = Path(f"{path}.partial")
         self.marker = Path(f"{path}.stopped")
         self.shape = tuple(map(int, shape))
-        self.description = description
+        self.description = description | {"writer": writer}
         header = io.BytesIO()
         layout = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": self.shape}
         np.lib.format.write_array_header_1_0(header, layout)
@@ -1229,6 +1192,5 @@ class Output(contextlib.ExitStack):
             self.file.truncate(self.size)  # the note goes last, so no moment loses the work
             description_file(self.path).unlink(missing_ok=True)
             self.marker.unlink(missing_ok=True)
-        if self.description:
-            write_description(self.path, self.description)
+        write_description(self.path, self.description)
         say(f"wrote {self.path} {self.shape}")

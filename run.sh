@@ -45,9 +45,15 @@ case $name in
   test) install requirements-dev.txt && exec "$python" -m pytest "$@" ;;
 esac
 
-plan=$("$python" tools/plan.py "$name" "$@")
-IFS=$'\n' read -rd '' script run_dir output members ranks demo scored unpaired scoring \
-  <<<"$plan" || true
+# What the script will do with these arguments. The fields end with NUL, so any name stays one field.
+read_plan() {
+  local field
+  for field in script run_dir output members ranks demo scored unpaired scoring; do
+    IFS= read -rd '' "${field?}" || exit 2
+  done < <("$python" tools/plan.py "$name" "$@")
+}
+declare script run_dir output members ranks demo scored unpaired scoring
+read_plan "$@"
 
 torchrun=("$python" -m torch.distributed.run "--nproc_per_node=${NPROC:-$ranks}"
   "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
@@ -57,12 +63,16 @@ if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
   first=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110} # time to save
-  # torchrun would pick the rendezvous's host by its name, which a second network card lacks.
+  # torchrun and Gloo go by host names, which may be of another network card than NodeAddr, or of
+  # none. So each node is told its own address and card, and whether it hosts the rendezvous.
   # shellcheck disable=SC2016
-  on_node='PET_RDZV_CONF=is_host=$((SLURM_NODEID == 0))${PET_RDZV_CONF:+,$PET_RDZV_CONF} exec "$@"'
+  on_node='read -r address card < <("$2" tools/address.py "$1") || exit 2
+    shift
+    export PET_LOCAL_ADDR=${PET_LOCAL_ADDR:-$address} GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$card}
+    PET_RDZV_CONF=is_host=$((SLURM_NODEID == 0))${PET_RDZV_CONF:+,$PET_RDZV_CONF} exec "$@"'
   torchrun=(srun "--ntasks=$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1
     ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}
-    bash -c "$on_node" node "${torchrun[@]}"
+    bash -c "$on_node" node "$first" "${torchrun[@]}"
     "--nnodes=$SLURM_JOB_NUM_NODES" --rdzv-backend=c10d "--rdzv-id=$batch_job"
     "--rdzv-endpoint=$first:$((20000 + batch_job % 10000))")
 else
@@ -81,7 +91,7 @@ launch() {
   local marker=$1 status=0 cause
   shift
   rm -f -- "$marker"
-  "${torchrun[@]}" "$script" --experiment "$name" "$@" || status=$?
+  "${torchrun[@]}" "$script" "--experiment=$name" "$@" || status=$?
   if [[ -f $marker ]]; then
     cause=$(<"$marker")
     [[ -z $batch_job || $cause == SIGTERM || $cause == SIGINT ]] || requeue "Stopped by $cause"
@@ -92,6 +102,8 @@ launch() {
 
 if ((demo == 1)) && [[ ! -f data/demo/sensors/valid_c.npy ]]; then # the last file that it writes
   "$python" tools/demo_data.py
+elif ((demo == 3)) && [[ ! -f data/demo/cosmo/valid_redshift_density.npy ]]; then
+  "$python" tools/demo_data.py cosmo
 elif ((demo == 2)) && [[ ! -f data/demo/cosmologies/valid_parameters.npy ]]; then
   "$python" tools/demo_data.py cosmologies
 fi
@@ -116,6 +128,7 @@ if [[ -n $batch_job ]]; then # SLURM's signal reaches only a launch that is runn
   left=$(($(date -d "${end:-next year}" +%s) - $(date +%s)))
   ((left > 180 || left > SECONDS)) || requeue "Too little time is left to predict"
 fi
+[[ $members != 1 ]] || read_plan "$@" # training has decided whether the model has noise
 given=("input=$run_dir/input.npy" "members=$members")
 [[ ! -f $run_dir/parameters.npy ]] || given+=("parameters=$run_dir/parameters.npy")
 launch "$output.stopped" predict "$@" "${given[@]}"

@@ -21,11 +21,14 @@ import importlib.util
 import itertools
 import math
 import os
+import re
 import shlex
 import signal
 import statistics
+import struct
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
@@ -46,7 +49,7 @@ import common
 from common import Array, Checkpoint, Count, Crop, Decay, Few, FewOrZero
 from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
 from common import Parameters, Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import require, say, to_device, warn
+from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
 Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
@@ -63,37 +66,40 @@ class Settings(common.Checked):
     valid_parameters: Source | None = None  # those of valid_data
     static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
-    crop: Count | None = None  # side of the random training crops; null takes whole fields
+    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
     vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
-    transform: Transforms = "none"  # none or log: one, or one per channel
-    log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
+    transform: Transforms = AUTO  # none or log: one, or one per channel
+    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
+    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
 
     # Model
-    widths: tuple[Many, ...] = (32, 64, 128)  # channels at each level of the U-Net
+    widths: tuple[Many, ...] = AUTO  # channels at each level of the U-Net
     blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
-    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
+    patch: Few = AUTO  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    static_channels: FewOrZero = AUTO  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_median: Positive = 0.5  # median of the log-normal that weights the levels in training
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
     levels: tuple[Many, Many] = (10, 160)  # intervals of the noise grid, at the start and the end
+    schedule: Literal["improved", "original"] = "improved"  # of the grid, its draws and weights
     teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
     crps_weight: NonNegative = 20.0  # of the downscaling's own score, beside the consistency loss
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
-    steps: Count = 4000  # length of the run in optimizer steps
+    steps: Count = AUTO  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = 16  # samples in a step, over all ranks
+    batch_size: Count = AUTO  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
-    lr: Positive = 2e-3  # peak learning rate; it then falls linearly to 0
+    lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
-    warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # decoupled, as in AdamW
+    warmup: Natural = AUTO  # steps over which the learning rate rises
+    weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -125,7 +131,8 @@ class Settings(common.Checked):
     noise_level: Positive | Literal["auto"] = "auto"  # σ; auto takes it from the input's spectrum
     keep_scale: Positive | None = None  # or the shortest wavelength to preserve, in fine cells
     conserve: bool = True  # make each block's mean equal its coarse value
-    latitudes: tuple[float, ...] | str | None = None  # of input or output rows: a list or a .npy
+    latitudes: tuple[float, ...] | str | None = None  # of the rows, if no description has them
+    sample_steps: Few = 1  # network passes; each further one renews finer detail
     length: Count = 16  # unconditional samples to draw when there is no input
     script: str = "train_consistency.py"  # the original, whose experiments and runs a copy opens
 
@@ -135,9 +142,15 @@ class Settings(common.Checked):
         if self.samples:
             restored = "script" in self.given  # a run's own settings hold both
             require(restored or "steps" not in self.given, "give steps or samples, not both")
-            self.steps = math.ceil(self.samples / self.batch_size)
+            if self.batch_size != AUTO:
+                self.steps = math.ceil(self.samples / self.batch_size)
         require(self.sigma_min < self.sigma_max, "sigma_min must be below sigma_max")
         require(self.noise_level == "auto" or not self.keep_scale, "drop noise_level or keep_scale")
+
+    @property
+    def encodings(self) -> dict[str, tuple[Transforms, Epsilons, Vectors]]:
+        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
+        return {"data": (self.transform, self.log_epsilon, self.vectors)}
 
     @property
     def wraps(self) -> Wraps:
@@ -145,17 +158,32 @@ class Settings(common.Checked):
 
 
 SCRIPT = Settings.script
+PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
 DATA_KEYS = ("train_data",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
 MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max")
 RESUME_KEYS = ("optimizer",)  # nor these
 RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
+TRANSFORM_KEYS = {"data": ("transform", "log_epsilon")}
 KEYS = list(Settings.__dataclass_fields__)
 # A half-finished prediction goes on only under the same values of these.
 SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+PASSES = 25  # over the data, in a run with no given length; more would overfit
+WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
+TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+COMPONENTS = {  # for each coordinate, the names of a vector's component along it
+    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+}
+CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = "/sys/fs/cgroup"
+BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 CROP_TRIES = 100  # for one that is not all missing
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
 DROWNING = 2  # a scale counts as lost under noise of this many times its power
@@ -458,6 +486,7 @@ class Batch(NamedTuple):
     wraps: Wraps
     context: Context
     factor: int  # of the downscaling that is scored
+    extra: dict[str, Tensor]  # any further fields of `Settings.encodings`, on the cells of x
 
 
 def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
@@ -472,6 +501,8 @@ def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
 def intervals(cfg: Settings, step: int) -> int:
     """N(k): the noise grid grows geometrically, from low variance towards low bias."""
     first, last = cfg.levels
+    if cfg.schedule == "original":  # Song et al., appendix C, but counted in intervals
+        return math.ceil(math.sqrt(first**2 + step / cfg.steps * (last**2 - first**2)))
     return round(first * (last / first) ** (step / cfg.steps))
 
 
@@ -483,11 +514,14 @@ def teacher_decay(cfg: Settings, step: int) -> float:
 def adjacent_levels(cfg: Settings, step: int, quantile: float) -> Array:
     """The interval of the Karras grid (arXiv 2206.00364, equation 5) around a log-normal σ."""
     grid = np.linspace(cfg.sigma_min ** (1 / 7), cfg.sigma_max ** (1 / 7), intervals(cfg, step) + 1)
+    if cfg.schedule == "original":  # each interval is as likely as any other
+        index = int(quantile * (len(grid) - 1))
+        return grid[index : index + 2] ** 7
     normal = statistics.NormalDist(math.log(cfg.sigma_median), cfg.sigma_spread)
     low = normal.cdf(math.log(cfg.sigma_min))
     high = normal.cdf(math.log(cfg.sigma_max))
     sigma = math.exp(normal.inv_cdf((1 - quantile) * low + quantile * high))
-    index = np.searchsorted(grid[1:-1] ** 7, sigma)
+    index = int(np.searchsorted(grid[1:-1] ** 7, sigma))
     return grid[index : index + 2] ** 7
 
 
@@ -531,7 +565,9 @@ def compute_losses(
     outputs = student(torch.cat(inputs), torch.cat(levels), batch.wraps, context)
     denoised, *members = outputs.split(len(x0))
     distance = ((denoised - target).abs() * known).flatten(1).sum(1)
-    consistency = distance / known.flatten(1).sum(1).clamp(min=1) / (high - low)
+    consistency = distance / known.flatten(1).sum(1).clamp(min=1)
+    if cfg.schedule == "improved":
+        consistency = consistency / (high - low)
     if not members:
         return {"loss": consistency}
     score = downscaling_score(cfg, downscaler, [F.pad(x, padding) for x in members], truth)
@@ -825,6 +861,20 @@ class Job(NamedTuple):
         return [mine[start : start + most] for start in range(0, len(mine), most)]
 
 
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
+                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
+    if size > min(limits):
+        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+
+
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
@@ -854,6 +904,8 @@ def join_job(cfg: Settings, training: bool) -> Job:
     torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
     device = claim_device(cfg)
     torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
+    torch.backends.cudnn.deterministic = not training
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     if not dist.is_initialized():
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
@@ -863,8 +915,9 @@ def join_job(cfg: Settings, training: bool) -> Job:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
             store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        gpu = device if training and device.type == "cuda" else None
+        backend = "nccl" if gpu else "gloo"
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
     return Job(dist.get_rank(), dist.get_world_size(), device)
 
 
@@ -882,8 +935,22 @@ def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataPa
     return maybe_compile(cfg, job, ddp)
 
 
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run: Triton needs a C compiler, and a GPU of capability 7."""
+    try:
+        torch.compile(lambda x: 2 * x + 1)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
 def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
     if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    if failure := compiler_failure(job.device):
+        require(cfg.compile == "auto", f"torch.compile fails here ({failure}); set compile=false")
+        say(f"running uncompiled, as torch.compile fails here: {failure}")
         return network
     # By default the backward pass would be compiled under autocast, fp32 regions and all.
     torch._functorch.config.backward_pass_autocast = "off"
@@ -1009,11 +1076,25 @@ class StopRequest(contextlib.ExitStack):
         path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
 
 
+def to_png(panels: Sequence[Tensor]) -> bytes:
+    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
+    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
+    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
+    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
+    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
+    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png
+
+
 class Trackers:
     """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
 
     def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
         self.board = self.wandb = None
+        self.pictures = folder.path / "pictures"
         if "tensorboard" in cfg.trackers and job.rank == 0:
             writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
             board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
@@ -1035,6 +1116,37 @@ class Trackers:
             self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb and line:
             self.wandb.log({"step": step} | line)
+
+    def show(self, step: int, panels: Sequence[Tensor]) -> None:
+        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
+        path = self.pictures / f"{step:07d}.png"
+        self.pictures.mkdir(exist_ok=True)
+        common.write_atomically(path, png := to_png(panels))
+        if self.board:
+            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
+            summary.value.add(tag="validation").image.encoded_image_string = png
+            self.board.file_writer.add_summary(summary, step)
+        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
+            image = importlib.import_module("wandb").Image(str(path))
+            self.wandb.log({"step": step, "validation": image})
+
+
+def seed_torch(cfg: Settings, job: Job, step: int) -> None:
+    """For dropout and torch.rand: each rank and step has its own numbers, so a resume is exact."""
+    seed = hash((cfg.seed, job.rank, step)) % 2**63
+    torch.default_generator.manual_seed(seed)
+    if job.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def evaluating(cfg: Settings, job: Job, *networks: nn.Module | None) -> Iterator[None]:
+    """Eval mode, no gradients, and the same random numbers each time."""
+    seed_torch(cfg, job, 0)
+    together = nn.ModuleList(filter(None, networks)).eval()
+    with torch.no_grad():
+        yield
+    together.train()
 
 
 def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
@@ -1106,19 +1218,21 @@ def summarize(cfg: Settings, progress: Progress, waits: list[float], since: floa
 
 def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
     """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
     fix = "restore it or use a new run_dir"
     cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size < job.world_size:
+    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
         raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
     for name in cfg.trackers:
         require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
     parent = {}
     if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
         before = common.restore(Settings, parent["config"]).values()
         now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
         common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+        for key in MODEL_KEYS:
+            cfg.choose(key, before[key], "as in init_from")
     return cfg, saved, parent
 
 
@@ -1142,14 +1256,30 @@ def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
     load_weights(network, state)
 
 
+@torch.no_grad()
+def ignore_new_inputs(model: ConsistencyModel, parent: Norms) -> None:
+    """For `init_from`: what was constant for the parent starts with no effect."""
+    cfg = model.cfg
+    cells = cfg.patch**cfg.ndim
+    stem = model.unet.stem.weight
+    static = count_channels(model.norms, "static")
+    layers = {"static": (stem, stem.shape[1] - static * cells, cells)}
+    if "parameters" in parent:
+        layers["parameters"] = (model.unet.embed_parameters.get_parameter("0.weight"), 0, 1)
+    for role in layers.keys() & parent.keys():
+        weight, start, width = layers[role]
+        for channel in (parent[role].std == 0).flatten().nonzero().flatten().tolist():
+            weight[:, start + channel * width :][:, :width] = 0
+
+
 def build_model(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> ConsistencyModel:
     with torch.device("meta"):  # count the weights before any is allocated
         size = sum(weight.nbytes for weight in ConsistencyModel(cfg, train_set.norms).parameters())
-    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
     held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    common.require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
+    require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
     model = ConsistencyModel(cfg, train_set.norms).to(job.device)
     if cfg.tile:
@@ -1159,6 +1289,7 @@ def build_model(
         return model
     if parent:
         inherit_weights(model, parent["ema"])
+        ignore_new_inputs(model, common.norms_in(parent))
     else:
         model.fit_components(train_set)
     windows = (train_set.windows([at], 1)[0][0] for at in common.spread_out(len(train_set), 256))
@@ -1168,8 +1299,8 @@ def build_model(
     return model
 
 
-def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examples") -> float:
-    """The fair CRPS, in normalized units, of two members drawn from each field's block means.
+def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examples") -> Json:
+    """`valid_loss` is the fair CRPS, in normalized units, of two members from block means.
 
     The consistency loss would be no guide: a constant f makes it vanish, and the grid rescales it.
     """
@@ -1191,7 +1322,23 @@ def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examp
         a, b = errors
         total += ((a.abs() + b.abs() - (a - b).abs()) / 2).flatten(1).nanmean(1).nansum()
     dist.all_reduce(total)
-    return total.item() / len(valid_set)
+    terms = mean_losses(
+        cfg, job, functools.partial(compute_losses, model, model, model), valid_set, None
+    )
+    terms["loss"] = total.item() / len(valid_set)
+    return {f"valid_{name}": mean for name, mean in terms.items()}
+
+
+def illustrate(cfg: Settings, model: ConsistencyModel, valid_set: "Examples") -> list[Tensor]:
+    """The first channel of one sample's block means, of the sample and of a member."""
+    truth, wraps, context = valid_set.windows([0], cfg.factor)
+    known = (~truth.isnan()).double()
+    coarse = block_means(truth.nan_to_num(), known, cfg.factor)
+    downscaler = Downscaler(model, coarse, known, cfg.factor, wraps)
+    sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)
+    x = one_pass(cfg, model, downscaler.start, sigma, [0], wraps, context)
+    panels = repeat_blocks(coarse, cfg.factor), truth, downscaler.finish(x, cfg.conserve)
+    return [model.norms["data"].encode(x)[0, 0] for x in panels]
 
 
 def train(cfg: Settings, job: Job) -> None:
@@ -1201,7 +1348,7 @@ def train(cfg: Settings, job: Job) -> None:
         cfg, saved, parent = open_run(cfg, job, folder.latest)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
         model = build_model(cfg, job, train_set, saved, parent)
-        teacher = copy.deepcopy(model).requires_grad_(False)
+        teacher = copy.deepcopy(model).requires_grad_(False).eval()
         if saved:
             load_weights(teacher, saved["teacher"])
         compiled_teacher = maybe_compile(cfg, job, teacher)
@@ -1245,10 +1392,11 @@ def train(cfg: Settings, job: Job) -> None:
         say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
         verb = "resuming" if progress.step else "starting"
         say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
         trackers = Trackers(cfg, job, folder)
         if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            progress.best = validate(cfg, job, load(best, job.device), valid_set)
+            with evaluating(cfg, job):
+                progress.best = validate(cfg, job, load(best, job.device), valid_set)["valid_loss"]
         trial_losses = functools.partial(compute_losses, model, model, teacher)
         trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
         divergence = DivergenceCheck(trial, folder)
@@ -1260,6 +1408,7 @@ def train(cfg: Settings, job: Job) -> None:
 
         for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
             waits.append(waited)
+            seed_torch(cfg, job, progress.step + 1)
             optimizer.param_groups[0]["lr"] = learning_rate(cfg, schedule_step)
             totals: Losses = {}
             for batch in batches:
@@ -1301,8 +1450,10 @@ def train(cfg: Settings, job: Job) -> None:
                 line["lr"] = optimizer.param_groups[0]["lr"]
                 since = time.monotonic()
             if valid_set and (step % cfg.valid_every == 0 or last):
-                with ema.average_parameters():
-                    line["valid_loss"] = validate(cfg, job, model, valid_set)
+                with ema.average_parameters(), evaluating(cfg, job, model):
+                    line |= validate(cfg, job, model, valid_set)
+                    if job.rank == 0:
+                        trackers.show(step, illustrate(cfg, model, valid_set))
             folder.log(step, line)
             trackers.log(step, line)
 
@@ -1383,6 +1534,219 @@ def inherit_norms(norms: Norms, parent: Norms) -> None:
         raise InputError("a target was constant for the model of init_from; drop init_from")
 
 
+def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
+    value = (norm.maximum if upper else norm.minimum)[channel].item()
+    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
+    return f"{where} holds {value:g} in channel {channel}"
+
+
+def report_values(norm: Normalization, fields: Fields) -> None:
+    """Say what these fields hold, and refuse what no model can take."""
+    grid = "x".join(map(str, fields.grid))
+    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+    for first, *others in (part.paths for part in fields.parts):
+        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
+    for channel, (low, high, missing) in enumerate(table.tolist()):
+        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+        size = max(high, -low)
+        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+        if len(fields.grid) == 1:  # a table of parameters
+            row = int(norm.empty[:, channel].int().argmax())
+            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{largest}; mark missing values with NaN")
+        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{largest}; if that means missing, make it NaN")
+        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
+            lowest = locate_extreme(norm, fields, channel, upper=False)
+            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
+
+
+def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
+    """A run's own normalization. Its data is read again only if it was touched."""
+    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
+    fix = "restore it or use a new run_dir"
+    common.require_same(
+        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
+    )
+    norms = common.norms_in(saved)
+    for name, fields in train.items():
+        old = new = norms[name]
+        if not fields.files or fields.stamp() != saved["stamps"].get(name):
+            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
+        report_values(new, fields)
+        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
+        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
+        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
+            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
+            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
+            warn(f"{change}; the model keeps its old normalization")
+    return norms
+
+
+def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
+    """Measure the fields that a model is given, and warn if they are unlike those of training."""
+    common.require_alike(
+        norm.about, fields.description, "channels", "place", "step", slack=math.inf
+    )
+    other = norm.measure(fields, shared)
+    report_values(other, fields)
+    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
+    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
+    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
+        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
+        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
+        if narrow or new_low < low - slack or new_high > high + slack:
+            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
+            doubt = "the model must extrapolate" if is_table else "are the units the same?"
+            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
+    return other
+
+
+def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    start = len(os.path.commonprefix(names))
+    end = len(os.path.commonprefix([name[::-1] for name in names]))
+    own = [name[start : len(name) - end] for name in names]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+
+
+def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
+    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
+    first = file_labels(a.paths)
+    second = file_labels(b.paths)
+    shared = set(first) & set(second)
+    if len(a.rows) != len(b.rows):
+        names = zip(a.paths + b.paths, first + second, strict=True)
+        alone = [path for path, label in names if shared and label not in shared]
+        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
+        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
+        raise InputError(f"{cause}: {counts}")
+    common.require_alike(a.description, b.description, "place", slack=slack)
+    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+        common.require_alike(a.description, b.description, "times")
+        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
+            if first[file] != second[file] and shared & {first[file], second[file]}:
+                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
+                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                    return warn(pair)
+                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
+def circles_the_globe(about: Json) -> bool:
+    """Whether a description's longitudes go once around, along the last axis."""
+    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
+    return bool(np.allclose(abs(spans), 360, atol=0.05))
+
+
+def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
+    """The declared vectors and the described ones; and -1 for axes that run south or west."""
+    senses = np.ones(cfg.ndim)
+    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
+    for kinds, pattern in COMPONENTS.items():
+        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
+        if corners and cfg.augment:
+            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            senses[axis] = np.sign(spans[axis])
+            names = [
+                each.get("standard_name") or each.get("name", "") for each in about["channels"]
+            ]
+            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
+    described = set(itertools.chain(*components.values()))
+    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
+        kept = [vector for vector in declared if described.isdisjoint(vector)]
+        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
+    if lone := sorted(described - set(itertools.chain(*declared))):
+        raise InputError(
+            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
+        )
+    return declared, senses
+
+
+def fit_norm(
+    cfg: Settings,
+    fields: Fields,
+    transform: Transforms,
+    epsilon: Epsilons,
+    declared: Vectors,
+    target: Normalization | None = None,
+) -> Normalization:
+    """A vector gets no shift and one scale, which commutes with every symmetry.
+
+    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
+    and of an input whose `target` has logs in the same channels.
+    """
+    vectors, _ = find_vectors(cfg, declared, fields.description)
+    used = [channel for vector in vectors for channel in vector]
+    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
+        raise InputError(
+            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
+        )
+    norm = Normalization.fit(fields, "none", 0.0, shared=True)
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
+    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
+    if target and target.channels == fields.channels:
+        logs, shifts = target.log.flatten(), target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    long_tailed[used] = False
+    if transform == AUTO:
+        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    names: Transforms = common.one_each(
+        transform, fields.channels, "transform", f"for {fields.name}"
+    )
+    if "log" in names:
+        epsilons *= torch.tensor([name == "log" for name in names])
+        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        norm = Normalization.fit(fields, names, epsilon, shared=True)
+    report_values(norm, fields)
+    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
+    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    for vector in map(list, vectors):
+        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
+        norm.mean[vector] = 0
+    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
+        warn_of_vectors(fields.name, norm, vectors)
+    return norm
+
+
+def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
+    signed[[channel for vector in declared for channel in vector]] = False
+    for first in range(norm.channels - len(norm.grid) + 1):
+        group = list(range(first, first + len(norm.grid)))
+        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
+            signed[group] = False
+            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
+
+
+def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
+    """Cells that training never saw count as missing, whatever they hold now."""
+    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
+        blocks = [size for side in fields.grid for size in (side, factor)]
+        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
+        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+
+
+def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
+    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
+    blank = np.zeros(1, bool)
+    for name, each in fields.items():
+        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
+        blank = blank | empty.numpy()
+        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
+        if rows := empty.nonzero().flatten().tolist():
+            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
+    return blank
+
+
 class Examples:
     """The training or validation set: fine fields."""
 
@@ -1392,23 +1756,32 @@ class Examples:
         self.norms = norms
         self.device = device
         self.context = read_context(fields.get("parameters"), norms, device)
-        self.rows = np.flatnonzero(~common.blank_rows(fields, norms)).tolist()
+        self.rows = np.flatnonzero(~blank_rows(fields, norms)).tolist()
         self.grid = fields["data"].grid
         size = [min(side, cfg.crop or side) for side in self.grid]
-        self.shuffler = Shuffler(len(self), [cfg.seed, common.ORDER], self.grid, size, cfg.wraps)
+        seeds = [cfg.seed, common.ORDER]
+        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
+        declared = {
+            role: vectors for role, (*_, vectors) in cfg.encodings.items() if role in fields
+        }
+        self.vectors = {
+            role: find_vectors(cfg, x, norms[role].about) for role, x in declared.items()
+        }
+        self.extra = [role for role in declared if role not in ("data", "input")]
+        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.holed = bool(cfg.crop and norms["data"].missing.any())
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read_crop(self, row: int, draw_crop: Callable[[], Crop]) -> tuple[Tensor, Crop]:
-        """In physical units. A crop with no data is drawn again."""
+        """In physical units."""
         for _ in range(CROP_TRIES):
             crop = draw_crop()
-            x = self.fields["data"].read(row, crop.cells, self.device)
+            x = self.fields["data"].read(row, crop.cells, None if self.holed else self.device)
             if not (self.holed and x.isnan().all()):
                 break
-        return x, crop
+        return to_device(x, self.device), crop
 
     def context_of(self, rows: list[int], crops: list[Crop]) -> Context:
         context = select_samples(self.context, rows)
@@ -1429,15 +1802,24 @@ class Examples:
             rows.append(self.rows[index])
             draw_crop = functools.partial(self.shuffler.crop, rng, cfg.augment and step is not None)
             x, crop = self.read_crop(rows[-1], draw_crop)
-            samples.append(crop.apply_symmetry(x, cfg.vectors))  # it commutes with encoding
+            samples.append(crop.apply_symmetry(self.norms["data"].encode(x), *self.vectors["data"]))
             crops.append(crop)
             quantile = (position % cfg.batch_size + rng.random()) / cfg.batch_size  # stratified
             levels.append(adjacent_levels(cfg, step or 0, quantile))
             seeds.append(int(rng.integers(2**63)))
-        x = self.norms["data"].encode(torch.stack(samples))
+        x = torch.stack(samples)
+        extra = {role: self.read_extra(role, rows, crops) for role in self.extra}
         sigmas = to_device(np.array(levels, np.float32), self.device)
         factor = FACTORS[(step or 0) % len(FACTORS)]
-        return Batch(x, sigmas, seeds, self.shuffler.wraps, self.context_of(rows, crops), factor)
+        context = self.context_of(rows, crops)
+        return Batch(x, sigmas, seeds, self.shuffler.wraps, context, factor, extra)
+
+    def read_extra(self, role: str, rows: list[int], crops: list[Crop]) -> Tensor:
+        samples = []
+        for row, crop in zip(rows, crops, strict=True):
+            x = self.norms[role].encode(self.fields[role].read(row, crop.cells, self.device))
+            samples.append(crop.apply_symmetry(x, *self.vectors[role]))
+        return torch.stack(samples)
 
     def windows(self, indices: Sequence[int], factor: int) -> tuple[Tensor, Wraps, Context]:
         """A fixed window of each sample, in whole blocks and physical units; and which axes wrap.
@@ -1465,53 +1847,203 @@ class Examples:
         return torch.stack(samples), wraps, self.context_of(rows, crops)
 
 
-def open_split(cfg: Settings, split: str, like: Split) -> Split:
+# Settings from the data. A key that is given always wins.
+
+
+def glance(fields: Fields) -> Tensor:
+    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
+    most = 64 if len(fields.grid) == 2 else 16
+    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
+    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
+
+
+def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
+    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
+    bounds = []
+    for channel, values in enumerate(sample.transpose(0, 1)):
+        low, high, mean = (
+            norm.minimum[channel].item(),
+            norm.maximum[channel].item(),
+            values.nanmean(),
+        )
+        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
+        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
+        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
+        ceiling = (
+            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
+        )  # or exp would run away
+        floor = low if (values == low).sum() >= many else floor
+        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
+    return bounds
+
+
+def data_scale(cfg: Settings, data: Fields) -> int:
+    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
+    values: float = math.prod(data.shape)
+    if cfg.samples or cfg.steps != AUTO:
+        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
+    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+
+def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
+    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    scale = data_scale(cfg, data)
+    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
+    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    if cfg.samples:
+        cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
+    passes = PASSES * (4 if cfg.augment else 1)
+    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
+    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
+    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
+    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
+    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = lr if cfg.optimizer == "Muon" else lr / 3
+    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
+    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
+    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+
+
+def has_geography(x: Tensor, wraps: Wraps) -> bool:
+    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
+    if len(x) < 16 or min(x.shape[2:]) < 3 or all(wraps):
+        return False
+    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
+    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
+    shares = []
+    for values in (pattern, detail):
+        first, second = (half.nanmean(0) for half in values.chunk(2))
+        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
+    return bool((torch.cat(shares) > 0.1).any())
+
+
+def choose_maps(cfg: Settings, train: Split, valid: Split, geography: bool, count: int) -> None:
+    """Learned maps, if the detail has a geography. Validation must then be of the same place."""
+    data = train["data"]
+    same_grid = not valid or valid["data"].grid == data.grid
+    learned = count if geography and same_grid and cfg.static is None else 0
+    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+    if valid and (cfg.static_channels or cfg.static is not None):
+        require(same_grid, f"with maps, valid_data must be on the grid {data.grid}")
+        common.require_alike(data.description, valid["data"].description, "place")
+
+
+def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
+    """A table. If its columns have names, they take the order that they had in training."""
+    table = Fields(key, source, 1, like.channels if like else None)
+    about = like.about if isinstance(like, Normalization) else like.description if like else {}
+    wanted = [column.get("name") for column in about.get("channels", [{}])]
+    names = [column.get("name") for column in table.description.get("channels", [{}])]
+    if all(wanted) and all(names) and names != wanted:
+        if {*names} != {*wanted} or len(table.parts) > 1:
+            raise InputError(
+                f"{key} has the columns {names}, but training had {wanted}; match them"
+            )
+        part = table.parts[0]
+        part.channels = [part.channels[names.index(name)] for name in wanted]
+        table.description["channels"] = about["channels"]
+    return table
+
+
+def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Split:
     """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
     fields = {}
-    for role in ("data", "parameters"):
+    for role in (*cfg.encodings, "parameters"):
         key = f"{split}_{role}"
         if (source := getattr(cfg, key)) is None:
             needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
             require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
             continue
         require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
-        channels = like[role].channels if like else None
-        fields[role] = Fields(key, source, 1 if role == "parameters" else cfg.ndim, channels)
-        common.require_paired(fields["data"].parts[0], fields[role].parts[0])
+        if role == "parameters":
+            fields[role] = open_parameters(key, source, like.get(role))
+        else:
+            fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
+        for part in fields[role].parts:
+            require_paired(fields["data"].parts[0], part, slack)
+    if not like:
+        periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
+        cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
+        if cfg.static is not None:
+            fields["static"] = open_static(cfg.static, fields["data"].grid, cfg.wraps)
+            common.require_alike(fields["data"].description, fields["static"].description, "place")
     return fields
+
+
+def normalize(cfg: Settings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
+    """The run's own normalization, or its parent's, or a new one."""
+    if saved:
+        return resume_norms(saved, train, cfg.accept_changed_data)
+    norms: Norms = {}
+    for role, fields in train.items():
+        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
+        norms[role] = fit_norm(cfg, fields, *encoding, norms["data"] if role == "input" else None)
+    if parent:
+        inherit_norms(norms, common.norms_in(parent))
+    for role, keys in TRANSFORM_KEYS.items():
+        if norm := norms.get(role):
+            transform = tuple("log" if log else "none" for log in norm.log.flatten())
+            cfg.choose(keys[0], transform, "logs of what is never negative and has a long tail")
+            cfg.choose(keys[1], tuple(norm.epsilon.flatten().tolist()), "0.3 of a log's mean")
+    return norms
+
+
+def make_sets(
+    cfg: Settings, train: Split, valid: Split, norms: Norms, device: torch.device
+) -> tuple[Examples, Examples | None]:
+    Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before any training
+    valid_norms = dict(norms)
+    for role, fields in valid.items():
+        hide_unseen(fields, norms[role])
+        valid_norms[role] = check_range(norms[role], fields, shared=True)
+    train_set = Examples(cfg, train, norms, device)
+    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+
+
+def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
+    scale = data_scale(cfg, data)
+    side = max(32 * scale, least)
+    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
+    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
+
+
+def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
+    data = train["data"]
+    sample = glance(data)
+    cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
+    geography = has_geography(norms["data"].encode(sample), cfg.wraps)
+    choose_maps(cfg, train, valid, geography, 8)
+    choose_crop(cfg, data, 8 * cfg.factor)
+    values = data.channels * 2**cfg.ndim  # in a patch of side 2
+    fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
+    cfg.choose("patch", 2 if fits and min(data.grid) >= 8 else 1, "2 if the first width holds it")
+    values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
+    width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
+    scale = data_scale(cfg, data)
+    widths = (scale * width, *[scale * max(width, 64)] * scale.bit_length())
+    cfg.choose("widths", widths, f"for {values} values in a patch, and the amount of data")
+    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
+    products = (13 if cfg.crps_weight else 5) * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
+    choose_schedule(cfg, data, products)
+    say("this model draws ensembles")
 
 
 def load_data(
     cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
 ) -> tuple[Examples, Examples | None]:
+    """Read the data, and settle the keys that are "auto"."""
     train = open_split(cfg, "train", like={})
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
     valid = {}
     if cfg.valid_data is not None:
         valid = open_split(cfg, "valid", like=train)
         require(min(valid["data"].grid) >= cfg.factor, "valid_data is under a block; lower factor")
-    encodings = {"data": (cfg.transform, cfg.vectors)}
-    grid = train["data"].grid
-    if valid and (cfg.static_channels or cfg.static is not None):
-        require(valid["data"].grid == grid, f"with maps, valid_data must be on the grid {grid}")
-    if cfg.static is not None:
-        train["static"] = open_static(cfg.static, grid, cfg.wraps)
-        common.require_alike(train["data"].description, train["static"].description, "place")
-
-    if saved:
-        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
-    else:
-        norms = {}
-        for role, fields in train.items():
-            transform, vectors = encodings.get(role, ("none", ()))
-            norms[role] = common.fit_norm(fields, transform, cfg.log_epsilon, vectors)
-            if cfg.augment and role in encodings:
-                common.warn_of_vectors(fields.name, norms[role], vectors)
-        if parent:
-            inherit_norms(norms, common.norms_in(parent))
-    valid_norms = norms | {role: norms[role].check_range(valid[role], True) for role in valid}
-    train_set = Examples(cfg, train, norms, device)
-    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+    norms = normalize(cfg, train, saved, parent)
+    choose_settings(cfg, train, valid, norms)
+    return make_sets(cfg, train, valid, norms, device)
 
 
 # Prediction, and the entry points
@@ -1529,11 +2061,11 @@ def open_conditions(
         require("parameters" not in norms, "this model needs parameters: a file, or one list")
     else:
         require("parameters" in norms, "this model was trained with no parameters; drop them")
-        table = Fields("parameters", cfg.parameters, 1, norms["parameters"].channels)
+        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
         require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
         if len(about_input.get("times", ())) == count == len(table):
             common.require_alike(about_input, table.description, "times")
-        checksums += norms["parameters"].check_range(table).checksums.tolist()
+        checksums += check_range(norms["parameters"], table).checksums.tolist()
 
     same_region = grid == target.grid
     as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
@@ -1542,14 +2074,16 @@ def open_conditions(
         maps = open_static(cfg.static, grid, cfg.wraps)
         require(maps.channels == norms["static"].channels, "static has other channels than it had")
         common.require_alike(about_input, maps.description, "place", slack=0.6)
-        norms["static"] = norms["static"].check_range(maps)
+        norms["static"] = check_range(norms["static"], maps)
         if not norms["static"].checksums.equal(model.norms["static"].checksums):
             checksums += norms["static"].checksums.tolist()
             same_region = False
     elif "static" in norms and not same_region:
         require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
         norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
-    require(same_region or not cfg.static_channels, "static_channels ties a model to its region")
+    if cfg.static_channels and not same_region:
+        raise InputError("learned maps tie this model to its region; train with static_channels=0")
+    follow_the_globe(cfg, target.about, about_input)
 
     masked = bool(target.never_seen.any())
     if same_region and (masked or cfg.static_channels or "static" in norms):
@@ -1564,27 +2098,100 @@ def open_conditions(
     return context, absent.expand(target.channels, *grid), checksums
 
 
-def row_areas(cfg: Settings, rows: int) -> Tensor:
-    """The cosine of the latitude of each of the output's rows, shaped to weight its cells."""
+def given_latitudes(cfg: Settings, rows: int) -> Json:
+    """The key `latitudes`, as a description of the output would have them."""
     if cfg.latitudes is None:
-        return torch.ones(1, dtype=torch.float64)
+        return {}
     given = common.open_array(cfg.latitudes) if isinstance(cfg.latitudes, str) else cfg.latitudes
     degrees = np.array(given, np.float64)
     coarse = rows // cfg.factor
     if degrees.shape not in ((coarse,), (rows,)) or not (abs(degrees) <= 90).all():
         raise InputError(f"latitudes must be {coarse} or {rows} values from -90 to 90, one a row")
-    if len(degrees) < rows:
-        places = (np.arange(rows) + 0.5) / cfg.factor - 0.5
-        extended = np.pad(degrees, 1, "reflect", reflect_type="odd")
-        degrees = np.interp(places, np.arange(-1, coarse + 1), extended)
-    return torch.tensor(degrees).deg2rad().cos().clamp(min=1e-9)[:, None]
+    return {"latitudes": row_latitudes(degrees, rows).tolist()}
+
+
+class Limits:
+    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
+
+    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
+        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
+        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
+        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
+        low = low.nan_to_num(-math.inf, neginf=-math.inf)
+        high = high.nan_to_num(math.inf, posinf=math.inf)
+        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
+        names = [channel.get("name") for channel in norm.about.get("channels", ())]
+        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
+        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
+        self.axis = -norm.mean.ndim
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
+
+        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
+            bounded = floor.isfinite()
+            room = (x - floor.where(bounded, 0)) * bounded
+            kept = room.where(room > trace, 0)
+            if means:  # the cells that have room pay for those that are raised
+                kept = kept.where(means(kept) > 0, room.clamp(min=0))
+                have = means(kept)
+                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
+            return (floor + kept).where((kept != room) & ~room.isnan(), x)
+
+        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        for least, most in self.extremes:
+            channels = list(x.split(1, self.axis))
+            span = channels[most] - channels[least]
+            widening = (lift(span, span.new_zeros(())) - span) / 2
+            channels[least] = channels[least] - widening
+            channels[most] = (channels[most] + widening).maximum(channels[least])
+            x = torch.cat(channels, self.axis)
+        return self.clip(x)
+
+
+def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
+    """(rows, 1), from the latitudes of those rows or of coarser ones."""
+    coarse = np.array(degrees, np.float64).ravel()
+    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
+    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
+    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
 
 
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
-    channels = norm.about.get("channels", [{}] * norm.channels)
-    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
+    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
+        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
+    return about
+
+
+def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
+    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
+    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
+    if placed and circles_the_globe(trained) != circles_the_globe(given):
+        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
+
+
+def cell_areas(about: Json, device: torch.device) -> Tensor:
+    """The cosine of each row's latitude, or 1 if the description has none."""
+    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
+    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
+
+
+def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
+    """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
+
+    def means(x: Tensor) -> Tensor:
+        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
+
+    return means
 
 
 class Sampler:
@@ -1603,20 +2210,27 @@ class Sampler:
         about_input = {}
         if cfg.input is not None:
             self.input = Fields("input", cfg.input, cfg.ndim, norm.channels)
-            self.checksums = norm.check_range(self.input).checksums.tolist()
             self.count = len(self.input)
             grid = tuple(side * cfg.factor for side in self.input.grid)
             about_input = self.input.description
         require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
-        self.batch_size = cfg.micro_batch or cfg.batch_size
+        self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
         size = 64 * min(self.count, self.batch_size) * norm.channels * math.prod(grid)  # 8 copies
-        common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
+        require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
         self.context, absent, checksums = open_conditions(cfg, model, self.count, grid, about_input)
+        if cfg.input is not None:
+            if absent.any():
+                hide_unseen(self.input, norm, cfg.factor)
+            self.checksums = check_range(norm, self.input).checksums.tolist()
         self.checksums += checksums
+        self.limits = Limits(cfg.bounds, norm, self.device)
+        self.description = describe_prediction(norm, grid, about_input)
         self.area = (~absent).double()
         self.sigma = cfg.sigma_max
         if cfg.input is not None:
-            self.area = self.area * row_areas(cfg, grid[-2]).to(self.device)
+            self.area = self.area * cell_areas(
+                given_latitudes(cfg, grid[-2]) or self.description, self.device
+            )
             rows = common.spread_out(self.count, 256)
             smooth = (self.downscaler([row]).smooth[0] for row in rows)
             self.sigma = choose_level(cfg, model.spectrum, smooth)
@@ -1624,7 +2238,6 @@ class Sampler:
         members = [cfg.members] if cfg.members else []
         self.shape = (*members, self.count, norm.channels, *grid)
         self.pieces = (cfg.members or 1) * self.count
-        self.description = describe_prediction(norm, grid, about_input)
 
     def seed(self, sample: int) -> int:
         """For the noise of a sample, counted through all members. Other inputs get other noise."""
@@ -1636,6 +2249,16 @@ class Sampler:
         coarse = torch.stack([self.input.read(row, device=self.device) for row in rows])
         return Downscaler(self.model, coarse, self.area, self.cfg.factor, self.cfg.wraps)
 
+    def denoise(self, x: Tensor, seeds: list[int], context: Context) -> Tensor:
+        """Each further pass adds a third of the last noise, or 1 (Song et al., algorithm 1)."""
+        cfg = self.cfg
+        sigma = self.sigma
+        for step in range(cfg.sample_steps):
+            own = [seed ^ step for seed in seeds]
+            x = one_pass(cfg, self.model, x, sigma, own, cfg.wraps, context) * (self.area > 0)
+            sigma = max(min(sigma / 3, 1.0), cfg.sigma_min)
+        return x
+
     def draw(self, pieces: range) -> Iterator[Block]:
         """A piece is one member of one field."""
         cfg = self.cfg
@@ -1646,15 +2269,20 @@ class Sampler:
             context = select_samples(self.context, rows)
             if cfg.input is None:
                 start = torch.zeros(len(rows), *self.area.shape, device=self.device)
-                x = one_pass(cfg, self.model, start, self.sigma, seeds, cfg.wraps, context)
+                x = self.model.norms["data"].decode(self.denoise(start, seeds, context))
                 area = self.area
-                x = self.model.norms["data"].decode(x).where(area > 0, math.nan)
+                x = self.limits.apply(x)
             else:
                 given = self.downscaler(rows)
-                x = one_pass(cfg, self.model, given.start, self.sigma, seeds, cfg.wraps, context)
+                x = given.norm.decode(self.denoise(given.start, seeds, context))
                 area = given.area
-                x = given.finish(x, cfg.conserve)
-            require((x.isfinite() == (area > 0)).all(), "sampling diverged; try precision=fp32")
+                if cfg.conserve:
+                    x = given.conserve(given.clip(self.limits.clip(x)))
+                x = self.limits.apply(
+                    given.clip(x), block_means_of(area, cfg.factor) if cfg.conserve else None
+                )
+            require((x.isfinite() | (area == 0)).all(), "sampling diverged; try precision=fp32")
+            x = x.where(area > 0, math.nan)
             for sample, field in zip(samples, x, strict=True):
                 yield sample, field, [0] * field.ndim
 
@@ -1668,22 +2296,33 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Consistency
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
 
 
 def sampling_settings(cfg: Settings, model: ConsistencyModel) -> Settings:
     trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
-    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg.choose("bounds", model.cfg.bounds, "as in training")
+    return cfg
+
+
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(common.QUIET.reset, common.QUIET.set(True))
+        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        yield
 
 
 def generate(model: ConsistencyModel, x: Values | None = None, **keys: Any) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
     if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
         raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with common.quiet():
+    with as_a_library():
         sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
         device = x.device if isinstance(x, Tensor) else "cpu"
         y = torch.empty(0)
         for sample, values, corner in sampler.draw(range(sampler.pieces)):
@@ -1710,7 +2349,9 @@ def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done:
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
     stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    saved = common.load_checkpoint(
+        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
+    )
     model = averaged_model(saved, job.device)
     cfg = sampling_settings(cfg, model)
     path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
@@ -1718,7 +2359,8 @@ def predict(cfg: Settings, job: Job) -> None:
     sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
     common.require_spared(path, sources, "the run's data or the input")
     sampler = Sampler(cfg, model)
-    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    about = sampler.description | {"checkpoint": saved["path"]}
+    output = common.Output(path, sampler.shape, about, "predict")
     work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
     work += [job.device.type, compute_dtype(cfg, job.device)]
     with output, stop:

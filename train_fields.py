@@ -21,11 +21,14 @@ import importlib.util
 import itertools
 import math
 import os
+import re
 import shlex
 import signal
 import statistics
+import struct
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
@@ -45,7 +48,7 @@ import common
 from common import Array, Cells, Checkpoint, Count, Crop, Decay, Few, FewOrZero
 from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
 from common import Parameters, Positive, Share, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import require, say, to_device, warn
+from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
 Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
@@ -70,27 +73,33 @@ class Settings(common.Checked):
     valid_parameters: Source | None = None  # those of valid_data
     static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
-    crop: Count | None = None  # side of the target's random crops; null takes whole fields
+    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    crop: Count | None = AUTO  # side of the target's random crops; null takes whole fields
     crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
-    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    mixing: Share = AUTO  # of the samples, each mixed from three: for few, near-Gaussian fields
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
     vectors: Vectors = ()  # the target's vectors, as their channels in axis order: [[0,1,2]]
     input_vectors: Vectors | None = None  # the input's; null is the same as vectors
-    transform: Transforms = "none"  # none or log: one, or one per channel
-    input_transform: Transforms = "none"  # the same for the input
-    log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
-    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
+    transform: Transforms = AUTO  # none or log: one, or one per channel
+    input_transform: Transforms = AUTO  # the same for the input
+    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
+    input_epsilon: Epsilons = (
+        AUTO  # the same for the input; with input_transform, auto is log_epsilon
+    )
+    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
+    input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
 
     # Model
-    widths: tuple[Many, ...] = (32, 64)  # channels at each level of the V-Net
-    blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Few = 1  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
+    widths: tuple[Many, ...] = AUTO  # channels at each level of the V-Net
+    blocks: Few = AUTO  # residual blocks at each level, on the way down and again on the way up
+    patch: Few = AUTO  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
     residual: bool | Literal["auto"] = "auto"  # add input to output; auto: where it is a good guess
-    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
-    noise_channels: FewOrZero | None = None  # of white noise; null: 1 for each output if factor > 1
-    noise_numbers: FewOrZero = 0  # random numbers that modulate a whole sample, as parameters do
-    conserve: bool = False  # give each block of the output its coarse mean; needs no train_input
+    static_channels: FewOrZero = AUTO  # learned maps, as of coasts; they tie the model to its grid
+    noise_channels: FewOrZero | None = AUTO  # of white noise, which makes an ensemble; 0 for none
+    noise_numbers: FewOrZero = AUTO  # random numbers that modulate a whole sample, as parameters do
+    conserve: bool = AUTO  # give each block of the output its coarse mean; needs no train_input
+    linear_path: bool = AUTO  # a regression on the whole input carries the mean and the trend
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
@@ -102,23 +111,25 @@ class Settings(common.Checked):
     adv_criterion: AdversarialCriterion = "BCEWithLogitsLoss"  # or MSELoss, L1Loss, HuberLoss
     adv_weight: NonNegative = 1.0  # of the adversarial term, beside the content loss
     adv_balance: bool = True  # first scale that term's gradient to the size of the content loss's
-    adv_lr: Positive | None = None  # the discriminator's peak learning rate; null is lr
+    adv_lr: Positive | None = (
+        AUTO  # the discriminator's peak rate, under AdamW if lr is Muon's; null is lr
+    )
     adv_weight_decay: NonNegative | None = None  # its weight decay; null is weight_decay
     adv_start: Natural = 0  # steps of the content loss alone, before the discriminator joins
 
     # Optimization
-    steps: Count = 4000  # length of the run in optimizer steps
+    steps: Count = AUTO  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = 16  # samples in a step, over all ranks
+    batch_size: Count = AUTO  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Optimizer = "Muon"  # or AdamW, Adam, NAdam, RAdam, Adamax, RMSprop, SGD
-    lr: Positive = 2e-3  # peak learning rate
+    lr: Positive = AUTO  # peak learning rate
     schedule: Literal["linear", "plateau"] = "linear"  # a linear fall to 0, or cuts on a plateau
     plateau_patience: Natural = 2  # validations in a row that may miss the best before a cut
     plateau_factor: Decay = 0.3  # each cut multiplies the learning rate by this
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
-    warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # as the optimizer defines it
+    warmup: Natural = AUTO  # steps over which the learning rate rises
+    weight_decay: NonNegative = AUTO  # as the optimizer defines it
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -154,15 +165,25 @@ class Settings(common.Checked):
         if self.samples:
             restored = "script" in self.given  # a run's own settings hold both
             require(restored or "steps" not in self.given, "give steps or samples, not both")
-            self.steps = math.ceil(self.samples / self.batch_size)
+            if self.batch_size != AUTO:
+                self.steps = math.ceil(self.samples / self.batch_size)
 
     @property
     def noisy(self) -> bool:
-        return self.factor > 1 if self.noise_channels is None else self.noise_channels > 0
+        return self.factor > 1 if self.noise_channels in (None, AUTO) else bool(self.noise_channels)
 
     @property
-    def vectors_of_input(self) -> Vectors:
-        return self.vectors if self.input_vectors is None else self.input_vectors
+    def encodings(self) -> dict[str, tuple[Transforms, Epsilons, Vectors]]:
+        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
+        transform = self.transform if self.train_input is None else self.input_transform
+        epsilon = self.input_epsilon
+        if epsilon == AUTO and transform != AUTO:
+            epsilon = self.log_epsilon
+        vectors = self.vectors if self.input_vectors is None else self.input_vectors
+        return {
+            "data": (self.transform, self.log_epsilon, self.vectors),
+            "input": (transform, epsilon, vectors),
+        }
 
     @property
     def wraps(self) -> Wraps:
@@ -170,19 +191,38 @@ class Settings(common.Checked):
 
 
 SCRIPT = Settings.script
+PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
 DATA_KEYS = ("train_data", "train_input")  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "input_transform", "log_epsilon")
+MODEL_KEYS += ("input_epsilon", "linear_path")
 MODEL_KEYS += ("vectors", "input_vectors", "factor", "alignment", "residual", "conserve")
 MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers")
 DISCRIMINATOR_KEYS = ("adversarial", "adv_widths", "adv_conditional")
 RESUME_KEYS = ("optimizer", *DISCRIMINATOR_KEYS)  # nor these
 RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
+TRANSFORM_KEYS = {
+    "data": ("transform", "log_epsilon"),
+    "input": ("input_transform", "input_epsilon"),
+}
 KEYS = list(Settings.__dataclass_fields__)
 # A half-finished prediction goes on only under the same values of these.
 SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+PASSES = 25  # over the data, in a run with no given length; more would overfit
+WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
+TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+COMPONENTS = {  # for each coordinate, the names of a vector's component along it
+    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+}
+CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = "/sys/fs/cgroup"
+FOLDS = 5  # of the training data, for the linear path
 CROP_TRIES = 100  # for one that is not all missing
 BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
@@ -380,10 +420,11 @@ def polynomial_terms(parameters: Tensor) -> Tensor:
     """(B, P) to (B, terms): products by rising degree, up to the fourth or about 40 terms."""
     count = parameters.shape[1]
     degrees = [n for n in range(5) if n < 2 or math.comb(count + n, n) <= 40]
-    terms = []
-    for degree in degrees:
-        for columns in itertools.combinations_with_replacement(parameters.unbind(1), degree):
-            terms.append(math.prod(columns, start=torch.ones_like(parameters[:, 0])))
+    terms = [torch.ones_like(parameters[:, 0])]
+    newest = [(0, terms[0])]  # of the last degree, each with the last parameter in it
+    for _ in degrees[1:]:
+        newest = [(at, x * parameters[:, at]) for last, x in newest for at in range(last, count)]
+        terms += [x for _, x in newest]
     return torch.stack(terms, dim=1)
 
 
@@ -441,6 +482,69 @@ def count_noises(cfg: Settings, norms: Norms) -> int:
     return norms["data"].channels if cfg.factor > 1 else 0
 
 
+class Regression(nn.Module):
+    """The linear path: each cell of the target, by ridge regression on the whole input.
+
+    A network flattens what lies beyond its training range, such as a warmer climate, and a line
+    does not. The network learns the rest (after Mardani et al., arXiv 2309.15214).
+    """
+
+    def __init__(self, norms: Norms) -> None:
+        super().__init__()
+        given = norms["input"]
+        most = max(int((1024 / given.channels) ** (1 / len(given.grid))), 1)
+        self.pooled = [min(side, most) for side in given.grid]
+        features = given.channels * math.prod(self.pooled)
+        size = min(features, 192) + 1  # principal components, and the intercept
+        projection = torch.zeros(size, 1 + features + count_channels(norms, "parameters"))
+        self.projection = nn.Parameter(projection, requires_grad=False)
+        weights = torch.zeros(size, *norms["data"].never_seen.shape)
+        self.weights = nn.Parameter(weights, requires_grad=False)
+        self.held_out = weights[None][:0]  # the weights that are fitted without each fold
+
+    def features(self, x: Tensor, parameters: Tensor | None) -> Tensor:
+        """(B, 1 + pooled cells + P). The parameters are scaled up, so the ridge spares them."""
+        columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
+        if parameters is not None:
+            columns.append(10 * parameters.to(x.device))
+        return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
+
+    def fit(self, features: Tensor, y: Tensor, folds: Tensor) -> None:
+        """Each channel takes the ridge that does best on the folds that were held out."""
+        x = features[:, 1:].double()
+        components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))[1][:, 1 - len(self.weights) :].T
+        self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
+        self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
+        z = (features @ self.projection.T).double()
+        y = y.nan_to_num().flatten(2).double()
+        identity = torch.eye(z.shape[1], dtype=z.dtype)
+
+        def solve(rows: Tensor, channel: int, ridge: float) -> Tensor:
+            normal = z[rows].T @ z[rows] + ridge * rows.sum() * identity
+            return torch.linalg.solve(normal, z[rows].T @ y[rows, channel])
+
+        def error(channel: int, ridge: float) -> float:
+            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in outs]
+            return torch.cat(errors).square().sum().item()
+
+        outs = [folds == fold for fold in range(FOLDS)]
+        self.held_out = self.weights.new_zeros(FOLDS, *self.weights.shape)
+        for channel in range(y.shape[1]):
+            ridge = min((0.003, 0.03, 0.3, 3.0), key=functools.partial(error, channel))
+            for weights, out in zip(
+                [*self.held_out, self.weights], [*outs, folds < 0], strict=True
+            ):
+                weights[:, channel] = solve(~out, channel, ridge).view_as(weights[:, channel])
+
+    def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
+        """(B, C, *sides), normalized. A training sample's guess is fitted without its `fold`."""
+        weights = self.weights if fold is None else self.held_out[fold].to(features.device)
+        y = torch.tensordot(features @ self.projection.T, weights, 1)
+        for axis, along in enumerate(cells, start=2):
+            y = y.index_select(axis, to_device(along, y.device))
+        return y
+
+
 class Emulator(nn.Module):
     """gain * input + offset + scale * VNet(input, noise), where the first two terms are the guess.
 
@@ -453,8 +557,8 @@ class Emulator(nn.Module):
         self.cfg = cfg
         self.norms = norms
         self.margin = margin(cfg)
-        self.inputs = norms["input"].channels
         outputs = norms["data"].channels
+        self.inputs = norms["input"].channels + outputs * cfg.linear_path  # whose guess comes first
         self.noises = count_noises(cfg, norms)
         cells = cfg.patch**cfg.ndim
         size = (self.inputs + self.noises) * cells
@@ -474,6 +578,7 @@ class Emulator(nn.Module):
         if parameters:
             terms = polynomial_terms(torch.zeros(1, parameters)).shape[1]
             self.trends = nn.Parameter(torch.zeros(terms, 3, *shape), requires_grad=False)
+        self.regression = Regression(norms) if cfg.linear_path else None
 
     def fit_whitening(self, train_set: "Examples") -> None:
         """A smooth field's gradients are slight beside its values: give both unit variance."""
@@ -489,7 +594,7 @@ class Emulator(nn.Module):
         """For `init_from`: whiten afresh, but start by ignoring inputs that were constant."""
         if constant := (parent.std == 0).flatten().nonzero().flatten().tolist():
             old = self.whitening.clone()
-            old.view(self.inputs + self.noises, -1)[constant] = 0
+            old.view(self.inputs + self.noises, -1)[self.inputs - parent.channels :][constant] = 0
             self.fit_whitening(train_set)
             stem = self.vnet.stem.weight.data[:, : len(old)]
             stem.copy_(stem @ torch.linalg.solve(self.whitening, old).T)
@@ -497,8 +602,8 @@ class Emulator(nn.Module):
     def fit_guess(self, train_set: "Examples") -> None:
         """Add input channel c to output channel c, in physical units, unless the mean is closer."""
         residual = self.cfg.residual
-        given = self.norms["input"]
         wanted = self.norms["data"]
+        given = wanted if self.cfg.linear_path else self.norms["input"]
         n = min(given.channels, wanted.channels)
         std = wanted.std.where(wanted.std > 0, math.inf)
         alike = given.log[:n] == wanted.log[:n]
@@ -514,7 +619,7 @@ class Emulator(nn.Module):
             squares += errors.square().flatten(2).nansum(2)
             counts += (~batch.y[0].isnan()).flatten(1).sum(1)
         variances = squares / counts.clamp(min=1)
-        for vector in map(list, self.cfg.vectors):
+        for vector in map(list, train_set.vectors["data"][0]):
             variances[:, vector] = variances[:, vector].mean(1, keepdim=True)
         keep = ((variances[0] < variances[1]) & (residual == "auto")) | (residual is True)
         self.scale.view(-1).copy_(variances[0].where(keep, 1).sqrt().clamp(min=1e-3))
@@ -526,7 +631,8 @@ class Emulator(nn.Module):
         """Every output channel gets a guess, from the input's channels in turn."""
         wanted = self.norms["data"]
         channels = [channel % self.inputs for channel in range(wanted.channels)]
-        alike = self.norms["input"].log[channels] == wanted.log
+        given = wanted if self.cfg.linear_path else self.norms["input"]
+        alike = given.log[channels] == wanted.log
         useful = alike & (self.cfg.residual is not False)
         parameters = []
         moments = []  # for each sample and channel, the mean products of (x, 1, y)
@@ -540,9 +646,29 @@ class Emulator(nn.Module):
             moments.append(terms @ terms.mT / known.sum(-1, keepdim=True))
             parameters.append(cast(Tensor, batch.context.parameters)[0].cpu())
         for channel in range(wanted.channels):
-            vector = next((list(each) for each in self.cfg.vectors if channel in each), [channel])
+            vectors, _ = train_set.vectors["data"]
+            vector = next((list(each) for each in vectors if channel in each), [channel])
             trend = fit_trend(torch.stack(parameters), torch.stack(moments)[:, vector].nanmean(1))
             self.trends[:, :, channel].copy_(trend[..., *[None] * self.cfg.ndim])
+
+    def inherit_trends(self, train_set: "Examples", parent: "Emulator") -> None:
+        """For `init_from`: the polynomials that give the parent's gain, offset and scale."""
+        table = cast(Tensor, train_set.context.parameters).cpu()
+        known = None
+        if "parameters" in parent.norms:
+            varied = (parent.norms["parameters"].std > 0).flatten()
+            known = table[:, : len(varied)] * varied
+            columns = self.vnet.embed.get_parameter("0.weight").data[:, self.cfg.noise_numbers :]
+            columns[:, : len(varied)] *= varied.to(columns.device)
+            if varied.all() and len(varied) == table.shape[1]:
+                return
+        gain, offset, scale = parent.trend(known)
+        wanted = torch.stack([gain, offset, scale.log()], dim=-2 - self.cfg.ndim).double()
+        wanted = wanted.expand(len(table), *self.trends.shape[1:]).flatten(1)
+        mean = wanted.mean(0)
+        trends = torch.linalg.pinv(polynomial_terms(table).double()) @ (wanted - mean)
+        trends[0] += mean
+        self.trends.copy_(trends.view_as(self.trends))
 
     def trend(self, parameters: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The gain, the offset and the scale, for each sample or for all."""
@@ -616,7 +742,8 @@ class Discriminator(nn.Module):
     def __init__(self, cfg: Settings, norms: Norms) -> None:
         super().__init__()
         conv = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
-        inputs = norms["data"].channels + (norms["input"].channels if cfg.adv_conditional else 0)
+        given = norms["input"].channels + norms["data"].channels * cfg.linear_path
+        inputs = norms["data"].channels + (given if cfg.adv_conditional else 0)
         widths = [inputs, *cfg.adv_widths]
         layers = [*(conv(a, b, 4) for a, b in itertools.pairwise(widths)), nn.Linear(widths[-1], 1)]
         self.layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
@@ -656,6 +783,7 @@ class Batch(NamedTuple):
     wraps: Wraps  # the axes that are periodic and whole, and so have no margin
     context: Context
     seeds: list[int]  # of each sample's noise that is drawn in the loss
+    extra: dict[str, Tensor]  # any further fields of `Settings.encodings`, on the cells of y
 
 
 def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
@@ -749,6 +877,14 @@ def conserved(
     means = block_means(truth, known, cfg.factor)
     fixed = conserve_blocks(decode_safely(norm, fake), means, known, cfg.factor, norm)
     return norm.encode(fixed.where(known > 0, truth))
+
+
+def censored(cfg: Settings, norm: Normalization, fake: Tensor, real: Tensor) -> Tensor:
+    """Where the truth is at a bound, anything beyond it is right too. So dry cells come out 0."""
+    bounds = torch.tensor(np.array(cfg.bounds, float)).view(-1, 2).T.view(2, -1, *[1] * cfg.ndim)
+    low, high = beside(fake, norm.encode(bounds))  # NaN where there is none
+    fake = low.where((real <= low + 1e-6) & (fake < low), fake)
+    return high.where((real >= high - 1e-6) & (fake > high), fake)
 
 
 class Fork(torch.autograd.Function):
@@ -854,6 +990,8 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
     members = draw_members(cfg, networks, batch)
     if cfg.conserve:
         members = [conserved(cfg, norm, member, real, known) for member in members]
+    elif cfg.bounds and model.noises:
+        members = [censored(cfg, norm, member, real) for member in members]
     fakes = torch.stack(list(members), dim=1)
     given = centre(batch.x[:, : model.inputs], real.shape[2:])
     guess = model.guess(given, real.shape[2:], batch.context.parameters)
@@ -917,6 +1055,20 @@ class Job(NamedTuple):
         return [mine[start : start + most] for start in range(0, len(mine), most)]
 
 
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
+                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
+    if size > min(limits):
+        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+
+
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
@@ -946,6 +1098,8 @@ def join_job(cfg: Settings, training: bool) -> Job:
     torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
     device = claim_device(cfg)
     torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
+    torch.backends.cudnn.deterministic = not training
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     if not dist.is_initialized():
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
@@ -955,8 +1109,9 @@ def join_job(cfg: Settings, training: bool) -> Job:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
             store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        gpu = device if training and device.type == "cuda" else None
+        backend = "nccl" if gpu else "gloo"
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
     return Job(dist.get_rank(), dist.get_world_size(), device)
 
 
@@ -974,8 +1129,22 @@ def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataPa
     return maybe_compile(cfg, job, ddp)
 
 
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run: Triton needs a C compiler, and a GPU of capability 7."""
+    try:
+        torch.compile(lambda x: 2 * x + 1)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
 def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
     if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    if failure := compiler_failure(job.device):
+        require(cfg.compile == "auto", f"torch.compile fails here ({failure}); set compile=false")
+        say(f"running uncompiled, as torch.compile fails here: {failure}")
         return network
     # By default the backward pass would be compiled under autocast, fp32 regions and all.
     torch._functorch.config.backward_pass_autocast = "off"
@@ -1121,11 +1290,25 @@ class StopRequest(contextlib.ExitStack):
         path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
 
 
+def to_png(panels: Sequence[Tensor]) -> bytes:
+    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
+    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
+    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
+    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
+    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
+    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png
+
+
 class Trackers:
     """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
 
     def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
         self.board = self.wandb = None
+        self.pictures = folder.path / "pictures"
         if "tensorboard" in cfg.trackers and job.rank == 0:
             writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
             board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
@@ -1147,6 +1330,37 @@ class Trackers:
             self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb and line:
             self.wandb.log({"step": step} | line)
+
+    def show(self, step: int, panels: Sequence[Tensor]) -> None:
+        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
+        path = self.pictures / f"{step:07d}.png"
+        self.pictures.mkdir(exist_ok=True)
+        common.write_atomically(path, png := to_png(panels))
+        if self.board:
+            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
+            summary.value.add(tag="validation").image.encoded_image_string = png
+            self.board.file_writer.add_summary(summary, step)
+        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
+            image = importlib.import_module("wandb").Image(str(path))
+            self.wandb.log({"step": step, "validation": image})
+
+
+def seed_torch(cfg: Settings, job: Job, step: int) -> None:
+    """For dropout and torch.rand: each rank and step has its own numbers, so a resume is exact."""
+    seed = hash((cfg.seed, job.rank, step)) % 2**63
+    torch.default_generator.manual_seed(seed)
+    if job.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def evaluating(cfg: Settings, job: Job, *networks: nn.Module | None) -> Iterator[None]:
+    """Eval mode, no gradients, and the same random numbers each time."""
+    seed_torch(cfg, job, 0)
+    together = nn.ModuleList(filter(None, networks)).eval()
+    with torch.no_grad():
+        yield
+    together.train()
 
 
 def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
@@ -1218,19 +1432,21 @@ def summarize(cfg: Settings, progress: Progress, waits: list[float], since: floa
 
 def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
     """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
     fix = "restore it or use a new run_dir"
     cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size < job.world_size:
+    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
         raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
     for name in cfg.trackers:
         require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
     parent = {}
     if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
         before = common.restore(Settings, parent["config"]).values()
         now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
         common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+        for key in MODEL_KEYS:
+            cfg.choose(key, before[key], "as in init_from")
     return cfg, saved, parent
 
 
@@ -1260,9 +1476,9 @@ def build_networks(
     kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
     with torch.device("meta"):  # count the weights before any is allocated
         size = sum(x.nbytes for kind in kinds for x in kind(cfg, train_set.norms).parameters())
-    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
     held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    common.require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
+    require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
     model = Emulator(cfg, train_set.norms).to(job.device)
     discriminator = Discriminator(cfg, train_set.norms).to(job.device) if cfg.adversarial else None
@@ -1272,11 +1488,15 @@ def build_networks(
     elif parent:
         inherit_weights(model, parent["ema"])
         model.zero_new_inputs(train_set, common.norms_in(parent)["input"])
+        if "parameters" in train_set.norms:
+            model.inherit_trends(train_set, averaged_model(parent, "cpu"))
     else:
         model.fit_whitening(train_set)
         model.fit_guess(train_set)
-    if "parameters" in train_set.norms and not saved:
-        model.fit_trends(train_set)
+        if "parameters" in train_set.norms:
+            model.fit_trends(train_set)
+        if model.regression and train_set.regression:
+            model.regression.load_state_dict(train_set.regression.state_dict())
     if discriminator and (earlier := saved or parent):
         before = common.restore(Settings, earlier["config"]).values(DISCRIMINATOR_KEYS)
         if before == cfg.values(DISCRIMINATOR_KEYS):
@@ -1294,13 +1514,21 @@ def validate(cfg: Settings, job: Job, networks: Networks, valid_set: "Examples")
     return {f"valid_{name}": mean for name, mean in losses.items()}
 
 
+def illustrate(cfg: Settings, model: Emulator, valid_set: "Examples") -> list[Tensor]:
+    """The first channel of one sample's input, of its truth and of a member."""
+    batch = valid_set.batch(None, [0])
+    with autocast(cfg, batch.x.device):
+        member = draw_members(cfg, Networks(model, model), batch)[0].where(
+            ~batch.y.isnan(), math.nan
+        )
+    return [x[0, 0] for x in (centre(batch.x, batch.y.shape[2:]), batch.y, member)]
+
+
 def train(cfg: Settings, job: Job) -> None:
     """Start the run in `run_dir`, or resume it."""
     stop = StopRequest(cfg.max_minutes)
     with common.RunFolder(cfg.run_dir) as folder, stop:
         cfg, saved, parent = open_run(cfg, job, folder.latest)
-        if cfg.criterion == "auto":
-            cfg.criterion = "CRPS" if cfg.noisy else "MSELoss"
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
         model, discriminator = build_networks(cfg, job, train_set, saved, parent)
         ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
@@ -1341,13 +1569,14 @@ def train(cfg: Settings, job: Job) -> None:
         say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
         verb = "resuming" if progress.step else "starting"
         say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
         trackers = Trackers(cfg, job, folder)
         if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            earlier = common.load_checkpoint(best, SCRIPT)
+            earlier = common.load_checkpoint(best, SCRIPT, PROGRAM)
             if cfg.schedule != "plateau" or earlier["step"] <= progress.step:  # or cuts would move
                 averaged = averaged_model(earlier, job.device)
-                scores = validate(cfg, job, Networks(averaged, averaged), valid_set)
+                with evaluating(cfg, job):
+                    scores = validate(cfg, job, Networks(averaged, averaged), valid_set)
                 progress.best = scores["valid_loss"]
         unwrapped = Networks(model, model, discriminator, discriminator)
         trial_losses = functools.partial(field_losses, cfg, unwrapped)
@@ -1361,6 +1590,7 @@ def train(cfg: Settings, job: Job) -> None:
 
         for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
             waits.append(waited)
+            seed_torch(cfg, job, progress.step + 1)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * schedule(cfg, schedule_step, progress.cuts)
             adversary = discriminator if progress.step >= cfg.adv_start else None
@@ -1412,8 +1642,10 @@ def train(cfg: Settings, job: Job) -> None:
                 since = time.monotonic()
             if valid_set and (step % cfg.valid_every == 0 or last):
                 unwrapped = Networks(model, model, adversary, adversary)
-                with ema.average_parameters():
+                with ema.average_parameters(), evaluating(cfg, job, model, adversary):
                     line |= validate(cfg, job, unwrapped, valid_set)
+                    if job.rank == 0:
+                        trackers.show(step, illustrate(cfg, model, valid_set))
                 progress.watch_for_plateau(cfg, line["valid_loss"])
             folder.log(step, line)
             trackers.log(step, line)
@@ -1609,8 +1841,224 @@ class BlockMeans(Fields):
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         fine = [np.add.outer(along * self.factor, range(self.factor)).ravel() for along in cells]
         x = self.fine.read(row, fine, device)[None]
-        counts = block_sums((~x.isnan()).double(), self.factor)
-        return (block_sums(x.nan_to_num(), self.factor) / counts)[0]
+        area = (~x.isnan()).double()
+        if np.shape(self.description.get("latitudes", ()))[-1] == 1:
+            areas = cell_areas(self.description, x.device).flatten()[:, None]
+            area = area * (areas[to_device(fine[-2], x.device)] if cells else areas)
+        return (block_sums(x.nan_to_num() * area, self.factor) / block_sums(area, self.factor))[0]
+
+
+def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
+    value = (norm.maximum if upper else norm.minimum)[channel].item()
+    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
+    return f"{where} holds {value:g} in channel {channel}"
+
+
+def report_values(norm: Normalization, fields: Fields) -> None:
+    """Say what these fields hold, and refuse what no model can take."""
+    grid = "x".join(map(str, fields.grid))
+    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+    for first, *others in (part.paths for part in fields.parts):
+        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
+    for channel, (low, high, missing) in enumerate(table.tolist()):
+        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+        size = max(high, -low)
+        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+        if len(fields.grid) == 1:  # a table of parameters
+            row = int(norm.empty[:, channel].int().argmax())
+            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{largest}; mark missing values with NaN")
+        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{largest}; if that means missing, make it NaN")
+        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
+            lowest = locate_extreme(norm, fields, channel, upper=False)
+            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
+
+
+def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
+    """A run's own normalization. Its data is read again only if it was touched."""
+    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
+    fix = "restore it or use a new run_dir"
+    common.require_same(
+        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
+    )
+    norms = common.norms_in(saved)
+    for name, fields in train.items():
+        old = new = norms[name]
+        if not fields.files or fields.stamp() != saved["stamps"].get(name):
+            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
+        report_values(new, fields)
+        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
+        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
+        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
+            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
+            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
+            warn(f"{change}; the model keeps its old normalization")
+    return norms
+
+
+def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
+    """Measure the fields that a model is given, and warn if they are unlike those of training."""
+    common.require_alike(
+        norm.about, fields.description, "channels", "place", "step", slack=math.inf
+    )
+    other = norm.measure(fields, shared)
+    report_values(other, fields)
+    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
+    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
+    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
+        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
+        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
+        if narrow or new_low < low - slack or new_high > high + slack:
+            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
+            doubt = "the model must extrapolate" if is_table else "are the units the same?"
+            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
+    return other
+
+
+def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    start = len(os.path.commonprefix(names))
+    end = len(os.path.commonprefix([name[::-1] for name in names]))
+    own = [name[start : len(name) - end] for name in names]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+
+
+def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
+    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
+    first = file_labels(a.paths)
+    second = file_labels(b.paths)
+    shared = set(first) & set(second)
+    if len(a.rows) != len(b.rows):
+        names = zip(a.paths + b.paths, first + second, strict=True)
+        alone = [path for path, label in names if shared and label not in shared]
+        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
+        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
+        raise InputError(f"{cause}: {counts}")
+    common.require_alike(a.description, b.description, "place", slack=slack)
+    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+        common.require_alike(a.description, b.description, "times")
+        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
+            if first[file] != second[file] and shared & {first[file], second[file]}:
+                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
+                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                    return warn(pair)
+                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
+def circles_the_globe(about: Json) -> bool:
+    """Whether a description's longitudes go once around, along the last axis."""
+    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
+    return bool(np.allclose(abs(spans), 360, atol=0.05))
+
+
+def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
+    """The declared vectors and the described ones; and -1 for axes that run south or west."""
+    senses = np.ones(cfg.ndim)
+    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
+    for kinds, pattern in COMPONENTS.items():
+        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
+        if corners and cfg.augment:
+            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            senses[axis] = np.sign(spans[axis])
+            names = [
+                each.get("standard_name") or each.get("name", "") for each in about["channels"]
+            ]
+            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
+    described = set(itertools.chain(*components.values()))
+    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
+        kept = [vector for vector in declared if described.isdisjoint(vector)]
+        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
+    if lone := sorted(described - set(itertools.chain(*declared))):
+        raise InputError(
+            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
+        )
+    return declared, senses
+
+
+def fit_norm(
+    cfg: Settings,
+    fields: Fields,
+    transform: Transforms,
+    epsilon: Epsilons,
+    declared: Vectors,
+    target: Normalization | None = None,
+) -> Normalization:
+    """A vector gets no shift and one scale, which commutes with every symmetry.
+
+    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
+    and of an input whose `target` has logs in the same channels.
+    """
+    vectors, _ = find_vectors(cfg, declared, fields.description)
+    used = [channel for vector in vectors for channel in vector]
+    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
+        raise InputError(
+            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
+        )
+    norm = Normalization.fit(fields, "none", 0.0, shared=True)
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
+    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
+    if target and target.channels == fields.channels:
+        logs, shifts = target.log.flatten(), target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    long_tailed[used] = False
+    if transform == AUTO:
+        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    names: Transforms = common.one_each(
+        transform, fields.channels, "transform", f"for {fields.name}"
+    )
+    if "log" in names:
+        epsilons *= torch.tensor([name == "log" for name in names])
+        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        norm = Normalization.fit(fields, names, epsilon, shared=True)
+    report_values(norm, fields)
+    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
+    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    for vector in map(list, vectors):
+        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
+        norm.mean[vector] = 0
+    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
+        warn_of_vectors(fields.name, norm, vectors)
+    return norm
+
+
+def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
+    signed[[channel for vector in declared for channel in vector]] = False
+    for first in range(norm.channels - len(norm.grid) + 1):
+        group = list(range(first, first + len(norm.grid)))
+        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
+            signed[group] = False
+            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
+
+
+def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
+    """Cells that training never saw count as missing, whatever they hold now."""
+    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
+        blocks = [size for side in fields.grid for size in (side, factor)]
+        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
+        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+
+
+def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
+    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
+    blank = np.zeros(1, bool)
+    for name, each in fields.items():
+        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
+        blank = blank | empty.numpy()
+        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
+        if rows := empty.nonzero().flatten().tolist():
+            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
+    return blank
 
 
 class Examples:
@@ -1622,16 +2070,43 @@ class Examples:
         self.norms = norms
         self.device = device
         self.context = read_context(fields.get("parameters"), norms, device)
-        self.rows = np.flatnonzero(~common.blank_rows(fields, norms)).tolist()
+        self.rows = np.flatnonzero(~blank_rows(fields, norms)).tolist()
         self.grid = fields["data"].grid
         unit = math.lcm(stride(cfg), cfg.factor)
         size = [math.ceil(min(side, cfg.crop or side) / unit) * unit for side in self.grid]
-        self.shuffler = Shuffler(len(self), [cfg.seed, common.ORDER], self.grid, size, cfg.wraps)
+        seeds = [cfg.seed, common.ORDER]
+        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
+        declared = {
+            role: vectors for role, (*_, vectors) in cfg.encodings.items() if role in fields
+        }
+        self.vectors = {
+            role: find_vectors(cfg, x, norms[role].about) for role, x in declared.items()
+        }
+        self.regression: Regression | None = None
+        self.features = functools.cache(self.read_features)
+        self.extra = [role for role in declared if role not in ("data", "input")]
+        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.holed = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
+        self.reader = torch.device("cpu") if self.holed else device
         self.input_noise = cfg.input_noise if fields["data"].name == "train_data" else 0.0
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def read_features(self, row: int) -> Tensor:
+        x = self.norms["input"].encode(self.fields["input"].read(row, device=self.reader))
+        table = self.context.parameters
+        parameters = None if table is None else table[row, None]
+        return cast(Regression, self.regression).features(x[None], parameters)
+
+    def guess(self, rows: list[int], cells: Cells) -> Tensor:
+        """The linear path's. In training it is out of fold, so it is as wrong as on new data."""
+        regression = cast(Regression, self.regression)
+        training = self.fields["data"].name == "train_data" and len(regression.held_out)
+        folds = [row * FOLDS // len(self.fields["data"]) if training else None for row in rows]
+        return torch.cat(
+            [regression(self.features(r), cells, f) for r, f in zip(rows, folds, strict=True)]
+        )
 
     def mixture(self, step: int | None, position: int) -> tuple[list[int], list[float]]:
         """The rows of the sample at a position, and their weights: one, or under `mixing` three.
@@ -1651,42 +2126,47 @@ class Examples:
 
     def draw(
         self, rows: list[int], weights: list[float], rng: np.random.Generator, augment: bool
-    ) -> tuple[Tensor, Tensor, Crop]:
-        """The input, 0 where missing; the target, NaN where it or the input is; and the crop."""
+    ) -> tuple[dict[str, Tensor], Crop]:
+        """Each role's field, and the crop. The input is 0 where missing, and the target NaN."""
         cfg = self.cfg
         cells = [self.shuffler.cut(axis, rng, augment, cfg.factor) for axis in range(cfg.ndim)]
         seeds = [int(rng.integers(2**62))] * len(rows)
         signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
+        signs[np.arange(cfg.ndim) == cfg.fixed_axis] = 1
         if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
             cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
         outer = add_margin(cfg, cells, self.shuffler.wraps)
         crop = Crop(fold(outer, self.grid, cfg.wraps), signs, self.shuffler.swap_axes(rng, augment))
 
         given = self.fields["input"]
-        x = read_input(cfg, given, self.norms, rows, seeds, outer, self.device, self.input_noise)
+        x = read_input(cfg, given, self.norms, rows, seeds, outer, self.reader, self.input_noise)
         inner = [along % side for along, side in zip(cells, self.grid, strict=True)]
-        y = torch.stack([self.fields["data"].read(row, inner, self.device) for row in rows])
+        y = torch.stack([self.fields["data"].read(row, inner, self.reader) for row in rows])
         unseen = centre(x[:, : given.channels], y.shape[2:]).isnan().all(1, keepdim=True)
         y = mix(self.norms["data"].encode(y).masked_fill(unseen, math.nan), weights)
         for axis, along in enumerate(cells):  # what only fills the stride does not count
             end = self.grid[axis] + (along[0] if cfg.wraps[axis] else 0)
             y.swapaxes(0, axis + 1)[np.sum(along < end) :] = math.nan
-        x = crop.apply_symmetry(mix(x.nan_to_num(), weights), cfg.vectors_of_input)
-        return x, crop.apply_symmetry(y, cfg.vectors), crop
+        if self.regression:
+            x = torch.cat([self.guess(rows, crop.cells), x], dim=1)
+        drawn = {"input": mix(x.nan_to_num(), weights), "data": y}
+        for role in self.extra:
+            values = torch.stack([self.fields[role].read(row, inner, self.reader) for row in rows])
+            drawn[role] = mix(self.norms[role].encode(values), weights)
+        return {k: crop.apply_symmetry(z, *self.vectors[k]) for k, z in drawn.items()}, crop
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
         """Some positions of a step's global batch, or of the whole set if `step` is None."""
         cfg = self.cfg
-        inputs, targets, places, parameters, seeds = [], [], [], [], []
+        samples, places, parameters, seeds = [], [], [], []
         for position in positions:
             rng = common.sample_rng(cfg.seed, step, position)
             rows, weights = self.mixture(step, position)
             for _ in range(CROP_TRIES):
-                x, y, crop = self.draw(rows, weights, rng, cfg.augment and step is not None)
-                if not (self.holed and y.isnan().all()):
+                drawn, crop = self.draw(rows, weights, rng, cfg.augment and step is not None)
+                if not (self.holed and drawn["data"].isnan().all()):
                     break
-            inputs.append(x)
-            targets.append(y)
+            samples.append(drawn)
             seeds.append(int(rng.integers(2**63, size=2)[1]))  # the draw that stored runs took
             if (table := select_samples(self.context, rows).parameters) is not None:
                 parameters.append(mix(table, weights))
@@ -1694,23 +2174,257 @@ class Examples:
                 places.append(places_of(crop, self.grid, self.device))
         context = self.context._replace(parameters=torch.stack(parameters) if parameters else None)
         context = context._replace(places=torch.stack(places) if places else None)
-        return Batch(torch.stack(inputs), torch.stack(targets), self.shuffler.wraps, context, seeds)
+        stacks = {k: to_device(torch.stack([x[k] for x in samples]), self.device) for k in drawn}
+        x = stacks.pop("input")
+        y = stacks.pop("data")
+        return Batch(x, y, self.shuffler.wraps, context, seeds, stacks)
 
 
-def open_split(cfg: Settings, split: str, like: Split) -> Split:
+# Settings from the data. A key that is given always wins.
+
+
+def glance(fields: Fields) -> Tensor:
+    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
+    most = 64 if len(fields.grid) == 2 else 16
+    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
+    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
+
+
+def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
+    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
+    bounds = []
+    for channel, values in enumerate(sample.transpose(0, 1)):
+        low, high, mean = (
+            norm.minimum[channel].item(),
+            norm.maximum[channel].item(),
+            values.nanmean(),
+        )
+        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
+        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
+        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
+        ceiling = (
+            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
+        )  # or exp would run away
+        floor = low if (values == low).sum() >= many else floor
+        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
+    return bounds
+
+
+def data_scale(cfg: Settings, data: Fields) -> int:
+    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
+    values: float = math.prod(data.shape)
+    if cfg.samples or cfg.steps != AUTO:
+        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
+    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+
+def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
+    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    scale = data_scale(cfg, data)
+    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
+    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    if cfg.samples:
+        cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
+    passes = PASSES * (4 if cfg.augment else 1)
+    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
+    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
+    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
+    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
+    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = lr if cfg.optimizer == "Muon" else lr / 3
+    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
+    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
+    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+
+
+def has_geography(x: Tensor, wraps: Wraps) -> bool:
+    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
+    if len(x) < 16 or min(x.shape[2:]) < 3 or all(wraps):
+        return False
+    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
+    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
+    shares = []
+    for values in (pattern, detail):
+        first, second = (half.nanmean(0) for half in values.chunk(2))
+        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
+    return bool((torch.cat(shares) > 0.1).any())
+
+
+def choose_maps(cfg: Settings, train: Split, valid: Split, geography: bool, count: int) -> None:
+    """Learned maps, if the detail has a geography. Validation must then be of the same place."""
+    data = train["data"]
+    same_grid = not valid or valid["data"].grid == data.grid
+    learned = count if geography and same_grid and cfg.static is None else 0
+    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+    if valid and (cfg.static_channels or cfg.static is not None):
+        require(same_grid, f"with maps, valid_data must be on the grid {data.grid}")
+        common.require_alike(data.description, valid["data"].description, "place")
+
+
+def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
+    """A table. If its columns have names, they take the order that they had in training."""
+    table = Fields(key, source, 1, like.channels if like else None)
+    about = like.about if isinstance(like, Normalization) else like.description if like else {}
+    wanted = [column.get("name") for column in about.get("channels", [{}])]
+    names = [column.get("name") for column in table.description.get("channels", [{}])]
+    if all(wanted) and all(names) and names != wanted:
+        if {*names} != {*wanted} or len(table.parts) > 1:
+            raise InputError(
+                f"{key} has the columns {names}, but training had {wanted}; match them"
+            )
+        part = table.parts[0]
+        part.channels = [part.channels[names.index(name)] for name in wanted]
+        table.description["channels"] = about["channels"]
+    return table
+
+
+def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Split:
     """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
-    slack = 0.6 if cfg.alignment == "corner" else 0.1  # in cells, between the two grids' edges
     fields = {}
-    for role in ("data", "input", "parameters"):
+    for role in (*cfg.encodings, "parameters"):
         key = f"{split}_{role}"
         if (source := getattr(cfg, key)) is None:
             needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
             require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
             continue
         require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
-        channels = like[role].channels if like else None
-        fields[role] = Fields(key, source, 1 if role == "parameters" else cfg.ndim, channels)
-        common.require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
+        if role == "parameters":
+            fields[role] = open_parameters(key, source, like.get(role))
+        else:
+            fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
+        for part in fields[role].parts:
+            require_paired(fields["data"].parts[0], part, slack)
+    if not like:
+        periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
+        cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
+        if cfg.static is not None:
+            fields["static"] = open_static(cfg.static, fields["data"].grid, cfg.wraps)
+            common.require_alike(fields["data"].description, fields["static"].description, "place")
+    return fields
+
+
+def normalize(cfg: Settings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
+    """The run's own normalization, or its parent's, or a new one."""
+    if saved:
+        return resume_norms(saved, train, cfg.accept_changed_data)
+    norms: Norms = {}
+    for role, fields in train.items():
+        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
+        norms[role] = fit_norm(cfg, fields, *encoding, norms["data"] if role == "input" else None)
+    if parent:
+        inherit_norms(norms, common.norms_in(parent))
+    for role, keys in TRANSFORM_KEYS.items():
+        if norm := norms.get(role):
+            transform = tuple("log" if log else "none" for log in norm.log.flatten())
+            cfg.choose(keys[0], transform, "logs of what is never negative and has a long tail")
+            cfg.choose(keys[1], tuple(norm.epsilon.flatten().tolist()), "0.3 of a log's mean")
+    return norms
+
+
+def make_sets(
+    cfg: Settings, train: Split, valid: Split, norms: Norms, device: torch.device
+) -> tuple[Examples, Examples | None]:
+    Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before any training
+    valid_norms = dict(norms)
+    for role, fields in valid.items():
+        hide_unseen(fields, norms[role])
+        valid_norms[role] = check_range(norms[role], fields, shared=True)
+    train_set = Examples(cfg, train, norms, device)
+    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+
+
+def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Checkpoint) -> None:
+    """Fit the regression. Under `init_from` it stays the parent's, which never saw this data."""
+    cfg = train_set.cfg
+    require(not cfg.augment, "linear_path is for a fixed geography; drop it or augment")
+    require(len(train_set) >= 4 * FOLDS, f"linear_path needs {4 * FOLDS} samples; set it to false")
+    same_grid = not valid_set or valid_set.grid == train_set.grid
+    require(same_grid, "with linear_path, valid_data must be on the grid of train_data")
+    regression = train_set.regression = Regression(train_set.norms)
+    if cfg.init_from:
+        inherit_weights(
+            regression, {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
+        )
+    else:
+        data = train_set.fields["data"]
+        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), 4096)]
+        y = train_set.norms["data"].encode(torch.stack([data.read(row) for row in rows]))
+        features = torch.cat([train_set.features(row) for row in rows]).cpu()
+        regression.fit(features, y, torch.tensor(rows) * FOLDS // len(data))
+    regression.to(train_set.reader)
+    if valid_set:
+        valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
+
+
+def choose_linear_path(cfg: Settings, train: Split, geography: bool) -> None:
+    data = train["data"]
+    predictors = "input" in train and train["input"].channels > data.channels
+    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
+    suits = predictors and small and geography and bool(cfg.static_channels) and not cfg.augment
+    cfg.choose("linear_path", suits, "for a small region with more predictors than targets")
+
+
+def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
+    scale = data_scale(cfg, data)
+    side = max(32 * scale, least)
+    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
+    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
+
+
+def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
+    data = train["data"]
+    sample = glance(data)
+    cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
+    geography = has_geography(norms["data"].encode(sample), cfg.wraps)
+    choose_maps(cfg, train, valid, geography, 4 if cfg.factor > 1 else 8)
+    choose_linear_path(cfg, train, geography)
+    smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
+    mixing = float(geography and smooth and 3 <= len(data) < 2000)
+    cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
+    coarsened = isinstance(train["input"], BlockMeans)
+    cfg.choose("conserve", coarsened, "if the input is the target's block means")
+
+    dry_cells = (norms["data"].log & (norms["data"].minimum == 0)).any()
+    weather = bool(dry_cells or data.description.get("times")) and not cfg.eulerian
+    noises = data.channels if cfg.factor > 1 else int(weather or cfg.criterion == "CRPS")
+    cfg.choose("noise_channels", noises, "for finer fields, rain or dated weather")
+    cfg.choose("criterion", "CRPS" if cfg.noisy else "MSELoss", "CRPS for an ensemble")
+    numbers = 4 if cfg.noisy and not cfg.conserve and not all(cfg.wraps) else 0
+    cfg.choose("noise_numbers", numbers, "they spread the means of areas that nothing fixes")
+    few = cfg.noisy and geography and not cfg.augment
+    cfg.choose("input_noise", 0.1 * few, "against overfitting one place's few samples")
+    if cfg.noisy:
+        say("this model draws ensembles")
+    else:
+        say("this model gives one field for each input; for ensembles, set noise_channels=1")
+
+    scale = data_scale(cfg, data)
+    if cfg.ndim == 3 and cfg.factor > 1:
+        cfg.choose("crop", 8 * cfg.factor * scale, "the new detail depends on few coarse cells")
+    choose_crop(cfg, data, 8 * cfg.factor)
+    patch = min(max(cfg.factor, 2), 4 if cfg.ndim == 2 else 2)
+    fits = cfg.widths == AUTO or 2 * data.channels * patch**cfg.ndim <= cfg.widths[0]
+    cfg.choose("patch", patch if fits and min(data.grid) >= 8 else 1, "about a coarse cell")
+    values = data.channels * cfg.patch**cfg.ndim
+    width = max(
+        16 * math.ceil(values / 16), 48 if cfg.noisy and values <= 24 and cfg.patch < 4 else 64
+    )
+    cfg.choose("widths", (scale * width,) * scale.bit_length(), "for the amount of data")
+    deep = len(cfg.widths) == 1 and (not cfg.noisy or (cfg.augment and cfg.ndim == 2))
+    cfg.choose("blocks", 2 if deep else 1, "an ensemble overfits sooner")
+    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
+    products = (6 if cfg.noisy else 2.5) * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
+    choose_schedule(cfg, data, products)
+    adv_lr = cfg.lr / 3 if cfg.optimizer == "Muon" and cfg.adversarial else None
+    cfg.choose("adv_lr", adv_lr, "a discriminator takes AdamW, which needs a lower rate than Muon")
+
+
+def open_pairs(cfg: Settings, split: str, like: Split) -> Split:
+    slack = 0.6 if cfg.alignment == "corner" else 0.1  # in cells, between the two grids' edges
+    fields = open_split(cfg, split, like, slack)
     if "input" not in fields:
         fields["input"] = BlockMeans(fields["data"], cfg.factor)
     require_refines(fields["data"], fields["input"], cfg.factor)
@@ -1720,42 +2434,25 @@ def open_split(cfg: Settings, split: str, like: Split) -> Split:
 def load_data(
     cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
 ) -> tuple[Examples, Examples | None]:
+    """Read the data, and settle the keys that are "auto"."""
     coarsened = cfg.train_input is None and cfg.factor > 1 and cfg.alignment == "centre"
-    require(coarsened or not cfg.conserve, "conserve needs a factor, and train_input=null")
+    require(coarsened or cfg.conserve is not True, "conserve needs a factor, and train_input=null")
     require(coarsened or cfg.train_input is not None, "train_input is not set; give it a file")
-    train = open_split(cfg, "train", like={})
+    train = open_pairs(cfg, "train", like={})
     validated = cfg.valid_data is not None or cfg.valid_input is not None
-    valid = open_split(cfg, "valid", like=train) if validated else {}
+    valid = open_pairs(cfg, "valid", like=train) if validated else {}
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    norms = normalize(cfg, train, saved, parent)
+    choose_settings(cfg, train, valid, norms)
     if (cfg.criterion == "CRPS" or cfg.noise_numbers) and not cfg.noisy:
         raise InputError("criterion=CRPS and noise_numbers need noise_channels")
     if cfg.eulerian and (cfg.noisy or tuple(range(cfg.ndim)) not in cfg.vectors):
         raise InputError("eulerian needs no noise, and the first channels to be a vector")
-    input_transform = cfg.transform if cfg.train_input is None else cfg.input_transform
-    encodings = {"data": (cfg.transform, cfg.vectors)}
-    encodings["input"] = (input_transform, cfg.vectors_of_input)
-    grid = train["data"].grid
-    if valid and (cfg.static_channels or cfg.static is not None):
-        require(valid["data"].grid == grid, f"with maps, valid_data must be on the grid {grid}")
-    if cfg.static is not None:
-        train["static"] = open_static(cfg.static, grid, cfg.wraps)
-        common.require_alike(train["data"].description, train["static"].description, "place")
-
-    if saved:
-        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
-    else:
-        norms = {}
-        for role, fields in train.items():
-            transform, vectors = encodings.get(role, ("none", ()))
-            norms[role] = common.fit_norm(fields, transform, cfg.log_epsilon, vectors)
-            if cfg.augment and role in encodings:
-                common.warn_of_vectors(fields.name, norms[role], vectors)
-        if parent:
-            inherit_norms(norms, common.norms_in(parent))
-    valid_norms = norms | {role: norms[role].check_range(valid[role], True) for role in valid}
-    train_set = Examples(cfg, train, norms, device)
-    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+    train_set, valid_set = make_sets(cfg, train, valid, norms, device)
+    if cfg.linear_path:
+        add_linear_path(train_set, valid_set, saved or parent)
+    return train_set, valid_set
 
 
 # Prediction, and the entry points
@@ -1773,11 +2470,11 @@ def open_conditions(
         require("parameters" not in norms, "this model needs parameters: a file, or one list")
     else:
         require("parameters" in norms, "this model was trained with no parameters; drop them")
-        table = Fields("parameters", cfg.parameters, 1, norms["parameters"].channels)
+        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
         require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
         if len(about_input.get("times", ())) == count == len(table):
             common.require_alike(about_input, table.description, "times")
-        checksums += norms["parameters"].check_range(table).checksums.tolist()
+        checksums += check_range(norms["parameters"], table).checksums.tolist()
 
     same_region = grid == target.grid
     as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
@@ -1786,17 +2483,20 @@ def open_conditions(
         maps = open_static(cfg.static, grid, cfg.wraps)
         require(maps.channels == norms["static"].channels, "static has other channels than it had")
         common.require_alike(about_input, maps.description, "place", slack=0.6)
-        norms["static"] = norms["static"].check_range(maps)
+        norms["static"] = check_range(norms["static"], maps)
         if not norms["static"].checksums.equal(model.norms["static"].checksums):
             checksums += norms["static"].checksums.tolist()
             same_region = False
     elif "static" in norms and not same_region:
         require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
         norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
-    require(same_region or not cfg.static_channels, "static_channels ties a model to its region")
+    if (cfg.static_channels or cfg.linear_path) and not same_region:
+        fix = "train one with static_channels=0 and linear_path=false"
+        raise InputError(f"this model has learned its own region's geography; {fix}")
+    follow_the_globe(cfg, target.about, about_input)
 
     masked = bool(target.never_seen.any())
-    if same_region and (masked or cfg.static_channels or "static" in norms):
+    if same_region and (masked or cfg.static_channels or cfg.linear_path or "static" in norms):
         common.require_alike(target.about, about_input, "place", slack=0.6)
     elif masked:
         say("this is not the region of training, so its mask is not applied")
@@ -1814,6 +2514,8 @@ class TensorFields(Fields):
     def __init__(self, checked: Fields, x: Tensor) -> None:
         vars(self).update(vars(checked))
         self.x = x.reshape(self.shape)
+        if self.hidden is not None:
+            self.x = self.x.masked_fill(to_device(self.hidden, x.device), math.nan)
 
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         x = self.x[row].to(device, torch.float64)
@@ -1829,11 +2531,100 @@ def plain_values(source: T) -> T | Tensor:
     return torch.func.debug_unwrap(source).detach().reshape(-1, *source.shape)[0]
 
 
+class Limits:
+    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
+
+    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
+        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
+        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
+        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
+        low = low.nan_to_num(-math.inf, neginf=-math.inf)
+        high = high.nan_to_num(math.inf, posinf=math.inf)
+        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
+        names = [channel.get("name") for channel in norm.about.get("channels", ())]
+        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
+        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
+        self.axis = -norm.mean.ndim
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
+
+        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
+            bounded = floor.isfinite()
+            room = (x - floor.where(bounded, 0)) * bounded
+            kept = room.where(room > trace, 0)
+            if means:  # the cells that have room pay for those that are raised
+                kept = kept.where(means(kept) > 0, room.clamp(min=0))
+                have = means(kept)
+                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
+            return (floor + kept).where((kept != room) & ~room.isnan(), x)
+
+        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        for least, most in self.extremes:
+            channels = list(x.split(1, self.axis))
+            span = channels[most] - channels[least]
+            widening = (lift(span, span.new_zeros(())) - span) / 2
+            channels[least] = channels[least] - widening
+            channels[most] = (channels[most] + widening).maximum(channels[least])
+            x = torch.cat(channels, self.axis)
+        return self.clip(x)
+
+
+def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
+    """(rows, 1), from the latitudes of those rows or of coarser ones."""
+    coarse = np.array(degrees, np.float64).ravel()
+    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
+    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
+    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
+
+
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
-    channels = norm.about.get("channels", [{}] * norm.channels)
-    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
+    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
+        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
+    return about
+
+
+def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
+    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
+    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
+    if placed and circles_the_globe(trained) != circles_the_globe(given):
+        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
+
+
+def cell_areas(about: Json, device: torch.device) -> Tensor:
+    """The cosine of each row's latitude, or 1 if the description has none."""
+    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
+    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
+
+
+def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
+    """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
+
+    def means(x: Tensor) -> Tensor:
+        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
+
+    return means
+
+
+def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
+    """What the linear path takes of some samples of the input."""
+    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in rows])
+    table = sampler.context.parameters
+    parameters = None if table is None else table[to_device(rows, table.device)]
+    return regression.features(sampler.model.norms["input"].encode(x), parameters)
+
+
+def slices(tile: list[range]) -> list[slice]:
+    return [slice(own.start, own.stop) for own in tile]
 
 
 class Sampler:
@@ -1847,15 +2638,18 @@ class Sampler:
         self.device = model.gain.device
         norms = model.norms
         with torch._C._DisableFuncTorch():  # the checks read values, which torch.func hides
-            self.input = Fields("input", plain_values(cfg.input), cfg.ndim, model.inputs)
-            self.checksums = norms["input"].check_range(self.input).checksums.tolist()
+            if not isinstance(cfg.input, Array | Tensor):  # `generate` may be called very often
+                model.check_tiles(cfg.tile)
+            self.input = Fields("input", plain_values(cfg.input), cfg.ndim, norms["input"].channels)
             self.count = len(self.input)
             self.grid = grid = tuple(side * cfg.factor for side in self.input.grid)
             about_input = self.input.description
             plain = dataclasses.replace(cfg, parameters=plain_values(cfg.parameters))
             conditions = open_conditions(plain, model, self.count, grid, about_input)
             self.context, self.absent, checksums = conditions
-            self.checksums += checksums
+            if cfg.static is None or self.absent.any():  # or else this may be another region
+                hide_unseen(self.input, norms["input"])
+            self.checksums = check_range(norms["input"], self.input).checksums.tolist() + checksums
         if isinstance(cfg.input, Tensor):
             self.input = TensorFields(self.input, cfg.input)
         if isinstance(cfg.parameters, Tensor):
@@ -1863,7 +2657,8 @@ class Sampler:
             table = norms["parameters"].encode(table)[..., 0].expand(self.count, -1)
             self.context = self.context._replace(parameters=table)
         if (cfg.members or 1) > 1 and not model.noises:
-            say("the network has no noise_channels, so all members are equal")
+            raise InputError("this model has no noise, so no members; train with noise_channels=1")
+        self.limits = Limits(cfg.bounds, norms["data"], self.device)
 
         members = [cfg.members] if cfg.members else []
         self.shape = (*members, self.count, norms["data"].channels, *grid)
@@ -1871,6 +2666,7 @@ class Sampler:
         if cfg.alignment == "corner":  # so the fine grid's edges are not the coarse one's
             self.description.pop("corners", None)
             self.description["alignment"] = "corner"
+        self.areas = cell_areas(self.description, self.device).expand(grid)
         # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
         unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
         tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
@@ -1898,6 +2694,10 @@ class Sampler:
         cells = [own.start + np.arange(size) for own, size in zip(tile, sizes, strict=True)]
         outer = add_margin(cfg, cells, wraps)
         x = read_input(cfg, self.input, self.model.norms, rows, seeds, outer, self.device)
+        unseen = centre(x, sizes)[:, : self.input.channels].isnan().all(1, keepdim=True)
+        if regression := self.model.regression:
+            features = read_features(self, regression, rows)
+            x = torch.cat([regression(features, fold(outer, self.grid, cfg.wraps)), x], dim=1)
         context = select_samples(self.context, rows)
         if cfg.static_channels or context.static is not None:
             crop = Crop(fold(outer, self.grid, cfg.wraps), np.ones(cfg.ndim), np.arange(cfg.ndim))
@@ -1915,10 +2715,11 @@ class Sampler:
 
         own_cells = [slice(len(own)) for own in tile]
         y = self.model.norms["data"].decode(y[..., *own_cells])
-        unseen = centre(x, sizes)[:, : self.model.inputs, *own_cells].isnan().all(1, keepdim=True)
-        known = ~unseen & ~self.absent[:, *[slice(own.start, own.stop) for own in tile]]
+        known = ~unseen[..., *own_cells] & ~self.absent[:, *slices(tile)]
         if cfg.conserve:
-            y, known = self.conserve(y, known, rows, tile)
+            y, known = self.conserve(self.limits.clip(y), known, rows, tile)
+        else:
+            y = self.limits.apply(y)
         return y.where(known, math.nan)  # whose derivatives are then 0
 
     def conserve(
@@ -1931,7 +2732,9 @@ class Sampler:
         y = torch.stack([self.input.read(row, blocks, self.device) for row in rows])
         known = known & repeat_blocks(~y.isnan(), factor)
         y = y.maximum(beside(y, log_floor(norm))).where(beside(y, norm.log), y).nan_to_num()
-        return conserve_blocks(x.where(known, 0), y, known.double(), factor, norm), known
+        area = known * self.areas[*slices(tile)]
+        x = conserve_blocks(x.where(known, 0), y, area, factor, norm)
+        return self.limits.apply(x, block_means_of(area, factor)), known
 
     def draw(self, pieces: range) -> Iterator[Block]:
         """A piece is one strip of one member of one sample."""
@@ -1954,22 +2757,33 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Emulator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
 
 
 def sampling_settings(cfg: Settings, model: Emulator) -> Settings:
     trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
-    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg.choose("bounds", model.cfg.bounds, "as in training")
+    return cfg
+
+
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(common.QUIET.reset, common.QUIET.set(True))
+        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        yield
 
 
 def generate(model: Emulator, x: Values | None = None, **keys: Any) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
     if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
         raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with common.quiet():
+    with as_a_library():
         sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
         device = x.device if isinstance(x, Tensor) else "cpu"
         y = torch.empty(0)
         for sample, values, corner in sampler.draw(range(sampler.pieces)):
@@ -1996,16 +2810,18 @@ def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done:
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
     stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    saved = common.load_checkpoint(
+        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
+    )
     model = averaged_model(saved, job.device)
     cfg = sampling_settings(cfg, model)
     path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
     named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
     sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
     common.require_spared(path, sources, "the run's data or the input")
-    model.check_tiles(cfg.tile)
     sampler = Sampler(cfg, model)
-    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    about = sampler.description | {"checkpoint": saved["path"]}
+    output = common.Output(path, sampler.shape, about, "predict")
     work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
     work += [job.device.type, compute_dtype(cfg, job.device)]
     with output, stop:

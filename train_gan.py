@@ -20,11 +20,14 @@ import importlib.util
 import itertools
 import math
 import os
+import re
 import shlex
 import signal
 import statistics
+import struct
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
@@ -40,10 +43,10 @@ from torch.nn.utils import clip_grad_norm_
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Cells, Checkpoint, Count, Decay, Few
+from common import Array, Cells, Checkpoint, Count, Decay, Few, FewOrZero
 from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
 from common import Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import require, say, to_device, warn
+from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
 Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
@@ -64,25 +67,28 @@ class Settings(common.Checked):
     # Data
     sensors: Json | None = None  # each name's train_data, valid_data and names of bands
     ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
-    crop: Count | None = None  # side of the random training crops; null takes whole fields
+    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
     vectors: tuple[tuple[str | Natural, ...], ...] = ()  # bands in the axes' order: [["v","u"]]
     transform: Transforms = "none"  # none or log: one, or one for each band
-    log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
+    log_epsilon: Epsilons = 1e-4  # log means log(x + log_epsilon)
+    bounds: Bounds = AUTO  # [low, high] for each band, where either may be null; null: none
 
     # Model
-    widths: tuple[Many, ...] = (32,)  # channels of each block of an encoder, and of a decoder
+    widths: tuple[Many, ...] = AUTO  # channels of each block of an encoder, and of a decoder
+    shared_blocks: FewOrZero = 1  # further blocks, which end all the sensors' encoders alike
     latent: Many = 8  # channels of the shared latent space
     adv_widths: tuple[Many, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
-    disagreement: NonNegative = 0.0  # fit each sensor's response; likely offsets, normalized
-    jitter: NonNegative = 0.0  # random offsets of each training scene's bands, in normalized units
+    disagreement: NonNegative = AUTO  # fit each sensor's response; likely offsets, normalized
+    jitter: NonNegative = AUTO  # random offsets of each training scene's bands, in normalized units
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
     criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # of the hidden bands; CRPS earns a spread
     hidden_weight: NonNegative = 1.0  # a scene's own bands, hidden from the source and asked back
-    shared_weight: NonNegative = 1.0  # a translation keeps the bands that both sensors have
+    shared_weight: NonNegative = AUTO  # a translation keeps the bands that both sensors have
     reconstruction_weight: NonNegative = 1.0  # a scene, from its latent alone
     kl_weight: NonNegative = 0.01  # the latent stays near a standard normal
     cycle_weight: NonNegative = 0.1  # a scene, translated there and back
@@ -90,19 +96,19 @@ class Settings(common.Checked):
     adv_weight: NonNegative = 0.03  # a translation passes for a scene of the target
 
     # Optimization
-    steps: Count = 4000  # length of the run in optimizer steps
+    steps: Count = AUTO  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = 16  # each sensor's samples in a step, over all ranks
+    batch_size: Count = AUTO  # each sensor's samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
-    lr: Positive = 2e-3  # peak learning rate
-    adv_lr: Positive | None = None  # the discriminators'; null is lr
+    lr: Positive = AUTO  # peak learning rate
+    adv_lr: Positive | None = AUTO  # the discriminators', which take AdamW; null is lr
     schedule: Literal["linear", "step"] = "linear"  # a linear fall to 0, or cuts at fixed steps
     decay_every: Count = 100000  # steps between the cuts
     decay_factor: Decay = 0.5  # each cut multiplies the learning rate by this
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
-    warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # decoupled, as in AdamW
+    warmup: Natural = AUTO  # steps over which the learning rate rises
+    weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -138,7 +144,8 @@ class Settings(common.Checked):
         if self.samples:
             restored = "script" in self.given  # a run's own settings hold both
             require(restored or "steps" not in self.given, "give steps or samples, not both")
-            self.steps = math.ceil(self.samples / self.batch_size)
+            if self.batch_size != AUTO:
+                self.steps = math.ceil(self.samples / self.batch_size)
 
     @property
     def wraps(self) -> Wraps:
@@ -146,10 +153,11 @@ class Settings(common.Checked):
 
 
 SCRIPT = Settings.script
+PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
 DATA_KEYS = ("sensors",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
-MODEL_KEYS += ("widths", "latent", "adv_widths", "disagreement", "criterion")
+MODEL_KEYS += ("widths", "latent", "adv_widths", "disagreement", "criterion", "shared_blocks")
 RESUME_KEYS = ("optimizer",)  # nor these
 RETRAINABLE_KEYS = ("periodic", "adv_widths", "criterion")  # may differ under `init_from`
 KEYS = list(Settings.__dataclass_fields__)
@@ -157,6 +165,18 @@ KEYS = list(Settings.__dataclass_fields__)
 SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+PASSES = 25  # over the data, in a run with no given length; more would overfit
+WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
+TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+COMPONENTS = {  # for each coordinate, the names of a vector's component along it
+    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+}
+CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = "/sys/fs/cgroup"
 CROP_TRIES = 100  # for one that is not all missing
 BATCH_CELLS = 2**16  # of small scenes, that `predict` takes at once
 FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
@@ -239,9 +259,9 @@ class Coder(nn.Module):
         self.blocks = nn.ModuleList(GatedBlock(cfg, stream, width) for width in cfg.widths)
         self.outer_layers: list[nn.Module] = [self.stem, self.head]  # not for Muon
 
-    def forward(self, x: Tensor, wraps: Wraps) -> Tensor:
+    def forward(self, x: Tensor, wraps: Wraps, shared: Iterable[nn.Module] = ()) -> Tensor:
         h = self.stem(x.flatten(0, -2 - len(wraps)))  # the batch may have several axes
-        for block in self.blocks:
+        for block in (*self.blocks, *shared):
             h = block(h, wraps)
         return self.head(h).float().view(*x.shape[:-1], -1)
 
@@ -459,7 +479,11 @@ class Translator(nn.Module):
             if cfg.disagreement and skip.places:
                 skip.response = frozen(torch.zeros(4, len(skip.places)))  # of the target
             cast(nn.ModuleList, self.skips[s]).append(skip)
-        self.halo = 2 * len(cfg.widths)  # no cell sees further than this
+        stream = cfg.widths[0]
+        self.shared = nn.ModuleList(
+            GatedBlock(cfg, stream, stream) for _ in range(cfg.shared_blocks)
+        )
+        self.halo = 2 * len(cfg.widths) + cfg.shared_blocks  # no cell sees further than this
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
         with torch.no_grad():  # start near the regression
@@ -481,12 +505,13 @@ class Translator(nn.Module):
             for s in range(len(self.bands)):
                 self.skip(s, t).fit(mean, covariance, self.cfg.jitter)
 
-    def fit_responses(self, train_set: "Examples") -> None:
+    def fit_responses(self, train_set: "Examples", inherited: Bands) -> None:
         """Find how each sensor sees another's shared bands, and regress on what it sees."""
         scenes = [train_set.patches(name) for name in self.bands]
         for s, t in itertools.permutations(range(len(scenes)), 2):
             there = self.skip(s, t)
-            if there.given:
+            names = list(self.bands)
+            if there.given and not (names[s] in inherited and names[t] in inherited):
                 shared = scenes[s][..., there.given], scenes[t][..., there.places]
                 response, seen = fit_response(*shared, self.cfg.disagreement)
                 there.response.copy_(response)
@@ -510,7 +535,7 @@ class Translator(nn.Module):
         """A draw of the latent, its mean and the log of its deviation."""
         w = self.whiteners[s](x) * scenes.known
         w = w * (1 + w.square().mean(-1, keepdim=True)).rsqrt()  # bounded, however odd the scene
-        mean, spread = self.encoders[s](w, scenes.wraps).chunk(2, dim=-1)
+        mean, spread = self.encoders[s](w, scenes.wraps, self.shared).chunk(2, dim=-1)
         log_std = F.logsigmoid(spread)  # never wider than the prior
         return mean + log_std.exp() * scenes.noise, mean, log_std
 
@@ -745,6 +770,20 @@ class Job(NamedTuple):
         return [mine[start : start + most] for start in range(0, len(mine), most)]
 
 
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
+                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
+    if size > min(limits):
+        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+
+
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
@@ -774,6 +813,8 @@ def join_job(cfg: Settings, training: bool) -> Job:
     torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
     device = claim_device(cfg)
     torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
+    torch.backends.cudnn.deterministic = not training
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     if not dist.is_initialized():
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
@@ -783,8 +824,9 @@ def join_job(cfg: Settings, training: bool) -> Job:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
             store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        gpu = device if training and device.type == "cuda" else None
+        backend = "nccl" if gpu else "gloo"
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
     return Job(dist.get_rank(), dist.get_world_size(), device)
 
 
@@ -802,8 +844,22 @@ def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataPa
     return maybe_compile(cfg, job, ddp)
 
 
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run: Triton needs a C compiler, and a GPU of capability 7."""
+    try:
+        torch.compile(lambda x: 2 * x + 1)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
 def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
     if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    if failure := compiler_failure(job.device):
+        require(cfg.compile == "auto", f"torch.compile fails here ({failure}); set compile=false")
+        say(f"running uncompiled, as torch.compile fails here: {failure}")
         return network
     # By default the backward pass would be compiled under autocast, fp32 regions and all.
     torch._functorch.config.backward_pass_autocast = "off"
@@ -880,7 +936,8 @@ def make_optimizer(cfg: Settings, model: Translator, discriminator: Discriminato
     optimizer = Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     if cfg.optimizer == "Muon":
         coders = [each for each in model.modules() if isinstance(each, Coder)]
-        optimizer.hidden = [x for each in coders for x in hidden_weights(each, each.outer_layers)]
+        hidden = [x for each in coders for x in hidden_weights(each, each.outer_layers)]
+        optimizer.hidden = hidden + hidden_weights(model.shared, [])
     return optimizer
 
 
@@ -933,11 +990,25 @@ class StopRequest(contextlib.ExitStack):
         path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
 
 
+def to_png(panels: Sequence[Tensor]) -> bytes:
+    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
+    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
+    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
+    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
+    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
+    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png
+
+
 class Trackers:
     """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
 
     def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
         self.board = self.wandb = None
+        self.pictures = folder.path / "pictures"
         if "tensorboard" in cfg.trackers and job.rank == 0:
             writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
             board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
@@ -959,6 +1030,37 @@ class Trackers:
             self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb and line:
             self.wandb.log({"step": step} | line)
+
+    def show(self, step: int, panels: Sequence[Tensor]) -> None:
+        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
+        path = self.pictures / f"{step:07d}.png"
+        self.pictures.mkdir(exist_ok=True)
+        common.write_atomically(path, png := to_png(panels))
+        if self.board:
+            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
+            summary.value.add(tag="validation").image.encoded_image_string = png
+            self.board.file_writer.add_summary(summary, step)
+        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
+            image = importlib.import_module("wandb").Image(str(path))
+            self.wandb.log({"step": step, "validation": image})
+
+
+def seed_torch(cfg: Settings, job: Job, step: int) -> None:
+    """For dropout and torch.rand: each rank and step has its own numbers, so a resume is exact."""
+    seed = hash((cfg.seed, job.rank, step)) % 2**63
+    torch.default_generator.manual_seed(seed)
+    if job.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def evaluating(cfg: Settings, job: Job, *networks: nn.Module | None) -> Iterator[None]:
+    """Eval mode, no gradients, and the same random numbers each time."""
+    seed_torch(cfg, job, 0)
+    together = nn.ModuleList(filter(None, networks)).eval()
+    with torch.no_grad():
+        yield
+    together.train()
 
 
 def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
@@ -1030,19 +1132,21 @@ def summarize(cfg: Settings, progress: Progress, waits: list[float], since: floa
 
 def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
     """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
     fix = "restore it or use a new run_dir"
     cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size < job.world_size:
+    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
         raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
     for name in cfg.trackers:
         require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
     parent = {}
     if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
         before = common.restore(Settings, parent["config"]).values()
         now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
         common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+        for key in MODEL_KEYS:
+            cfg.choose(key, before[key], "as in init_from")
     return cfg, saved, parent
 
 
@@ -1060,7 +1164,7 @@ def renumber_sensors(weights: dict[str, Tensor], before: Bands, now: Bands) -> d
     moved = {}
     for name, weight in weights.items():
         kind, *rest = name.split(".")
-        count = 2 if kind == "skips" else 1  # of the sensors that it belongs to
+        count = {"skips": 2, "shared": 0}.get(kind, 1)  # of the sensors that it belongs to
         if set(rest[:count]) <= set(places):
             moved[".".join([kind, *[places[at] for at in rest[:count]], *rest[count:]])] = weight
     return moved
@@ -1073,10 +1177,10 @@ def build_networks(
     with torch.device("meta"):  # count the weights before any is allocated
         both = nn.ModuleList([Translator(cfg, bands, {}), Discriminators(cfg, bands)])
     size = sum(weight.nbytes for weight in both.parameters())
-    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
     sample = sum(x.nbytes for x in train_set.batch(0, [0]).x)
     held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    common.require_memory(held * sample, "the data", "batch_size or crop")
+    require_memory(held * sample, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
     model = Translator(cfg, bands, train_set.norms)
     discriminator = Discriminators(cfg, bands)
@@ -1093,13 +1197,14 @@ def build_networks(
             weights = renumber_sensors(parent["discriminator"], parent["bands"], bands)
             load_weights(discriminator, discriminator.state_dict() | weights)
         if cfg.disagreement:
-            model.fit_responses(train_set)
+            model.fit_responses(train_set, parent.get("bands", {}))
     return model.to(job.device), discriminator.to(job.device)
 
 
 @torch.no_grad()
-def validate(cfg: Settings, job: Job, model: Translator, valid_set: "Examples") -> float:
-    """The error on hidden bands, and on shared ones in normalized units, at the latent's mean."""
+def validate(cfg: Settings, job: Job, networks: Networks, valid_set: "Examples") -> Json:
+    """`valid_loss` is the error at the latent's mean: on hidden bands, and on the shared ones."""
+    model = networks.model
     counts = [len(rows) for rows in valid_set.rows.values()]
 
     def losses(batch: Batch) -> Losses:
@@ -1113,9 +1218,25 @@ def validate(cfg: Settings, job: Job, model: Translator, valid_set: "Examples") 
             errors = (model.translate(s, t, seen, scenes) - scenes.x).abs()
             errors = errors / skip.scale.where(skip.shared == 0, 1)
             terms.append(average(errors, scenes.known) * len(valid_set) / counts[t])
-        return {"loss": torch.stack(terms).mean(0)}
+        return translation_losses(cfg, networks, batch) | {"loss": torch.stack(terms).mean(0)}
 
-    return mean_losses(cfg, job, losses, valid_set, None)["loss"]
+    means = mean_losses(cfg, job, losses, valid_set, None)
+    return {f"valid_{name}": mean for name, mean in means.items()}
+
+
+def illustrate(cfg: Settings, model: Translator, valid_set: "Examples") -> list[Tensor]:
+    """A band of the last sensor that the first lacks: its regression, its truth and a member."""
+    batch = valid_set.batch(None, [0])
+    t = len(batch.x) - 1
+    x = batch.x[t]
+    white = noise_like(x.new_empty(*x.shape[:-1], cfg.latent), generators(batch.seeds, x.device))
+    scenes = to_scenes(x, latent_noise(cfg, white, first_cell(white)), batch.wraps[t])
+    seen = model.as_seen_by(t, 0, scenes)
+    with autocast(cfg, x.device):
+        member = model.translate(0, t, seen, scenes)
+    skip = model.skip(0, t)
+    band = int(skip.shared.argmin())
+    return [y.where(scenes.known > 0, math.nan)[0, ..., band] for y in (skip(seen), x, member)]
 
 
 def train(cfg: Settings, job: Job) -> None:
@@ -1165,10 +1286,13 @@ def train(cfg: Settings, job: Job) -> None:
         say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
         verb = "resuming" if progress.step else "starting"
         say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
         trackers = Trackers(cfg, job, folder)
         if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            progress.best = validate(cfg, job, load(best, job.device), valid_set)
+            with evaluating(cfg, job):
+                averaged = load(best, job.device)
+                earlier = Networks(averaged, averaged, discriminator, discriminator)
+                progress.best = validate(cfg, job, earlier, valid_set)["valid_loss"]
         unwrapped = Networks(model, model, discriminator, discriminator)
         trial_losses = functools.partial(translation_losses, cfg, unwrapped)
         trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
@@ -1181,6 +1305,7 @@ def train(cfg: Settings, job: Job) -> None:
 
         for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
             waits.append(waited)
+            seed_torch(cfg, job, progress.step + 1)
             optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, schedule_step)
             optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, schedule_step)
             totals: Losses = {}
@@ -1227,8 +1352,10 @@ def train(cfg: Settings, job: Job) -> None:
                 line["lr"] = optimizer.param_groups[0]["lr"]
                 since = time.monotonic()
             if valid_set and (step % cfg.valid_every == 0 or last):
-                with ema.average_parameters():
-                    line["valid_loss"] = validate(cfg, job, model, valid_set)
+                with ema.average_parameters(), evaluating(cfg, job, model, discriminator):
+                    line |= validate(cfg, job, unwrapped, valid_set)
+                    if job.rank == 0:
+                        trackers.show(step, illustrate(cfg, model, valid_set))
             folder.log(step, line)
             trackers.log(step, line)
 
@@ -1261,7 +1388,7 @@ def read_sensors(cfg: Settings) -> tuple[dict[str, Sensor], Bands]:
     require(len(cfg.sensors or {}) > 1, f"sensors must name two or more, as in {example}")
     sensors = {}
     for name, values in sorted((cfg.sensors or {}).items()):  # editors may reorder the keys
-        if not (isinstance(values, dict) and values.get("train_data") and values.get("bands")):
+        if not (isinstance(values, dict) and "train_data" in values and values.get("bands")):
             raise InputError(f"sensor '{name}' needs train_data and bands, as in {example}")
         sensors[name] = Sensor(**values)
     bands = {name: list(map(str, sensor.bands)) for name, sensor in sensors.items()}
@@ -1291,6 +1418,15 @@ def band_vectors(cfg: Settings, bands: Bands, name: str) -> Vectors:
     return tuple(vector for vector in own if vector)
 
 
+def band_bounds(cfg: Settings, bands: Bands, name: str) -> Bounds:
+    """A sensor's part of `bounds`, which has a pair for each of `all_bands`."""
+    order = all_bands(bands)
+    if not (cfg.bounds and isinstance(cfg.bounds[0], tuple)):
+        return cfg.bounds
+    require(len(cfg.bounds) == len(order), f"bounds must be [low, high] for each of {order}")
+    return cast(Bounds, tuple(cfg.bounds[order.index(band)] for band in bands[name]))
+
+
 def fit_band_norms(cfg: Settings, bands: Bands, train: Split) -> Norms:
     """Each band gets one mean and deviation, pooled over the sensors that have it."""
     order = all_bands(bands)
@@ -1302,9 +1438,7 @@ def fit_band_norms(cfg: Settings, bands: Bands, train: Split) -> Norms:
         transform = tuple(transforms[at] for at in places)
         epsilon = tuple(epsilons[at] for at in places)
         vectors = band_vectors(cfg, bands, name)
-        norms[name] = common.fit_norm(fields, transform, epsilon, vectors)
-        if cfg.augment:
-            common.warn_of_vectors(fields.name, norms[name], vectors)
+        norms[name] = fit_norm(cfg, fields, transform, epsilon, vectors)
     for band in order:
         owners = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
         means = torch.stack([norm.mean[at] for norm, at in owners])
@@ -1330,6 +1464,188 @@ def inherit_band_norms(bands: Bands, norms: Norms, parent: Checkpoint) -> None:
             norm.std[places] = old.std[old_places]
 
 
+def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
+    value = (norm.maximum if upper else norm.minimum)[channel].item()
+    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
+    return f"{where} holds {value:g} in channel {channel}"
+
+
+def report_values(norm: Normalization, fields: Fields) -> None:
+    """Say what these fields hold, and refuse what no model can take."""
+    grid = "x".join(map(str, fields.grid))
+    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+    for first, *others in (part.paths for part in fields.parts):
+        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
+    for channel, (low, high, missing) in enumerate(table.tolist()):
+        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+        size = max(high, -low)
+        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+        if len(fields.grid) == 1:  # a table of parameters
+            row = int(norm.empty[:, channel].int().argmax())
+            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{largest}; mark missing values with NaN")
+        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{largest}; if that means missing, make it NaN")
+        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
+            lowest = locate_extreme(norm, fields, channel, upper=False)
+            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
+
+
+def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
+    """A run's own normalization. Its data is read again only if it was touched."""
+    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
+    fix = "restore it or use a new run_dir"
+    common.require_same(
+        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
+    )
+    norms = common.norms_in(saved)
+    for name, fields in train.items():
+        old = new = norms[name]
+        if not fields.files or fields.stamp() != saved["stamps"].get(name):
+            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
+        report_values(new, fields)
+        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
+        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
+        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
+            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
+            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
+            warn(f"{change}; the model keeps its old normalization")
+    return norms
+
+
+def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
+    """Measure the fields that a model is given, and warn if they are unlike those of training."""
+    common.require_alike(
+        norm.about, fields.description, "channels", "place", "step", slack=math.inf
+    )
+    other = norm.measure(fields, shared)
+    report_values(other, fields)
+    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
+    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
+    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
+        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
+        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
+        if narrow or new_low < low - slack or new_high > high + slack:
+            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
+            doubt = "the model must extrapolate" if is_table else "are the units the same?"
+            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
+    return other
+
+
+def circles_the_globe(about: Json) -> bool:
+    """Whether a description's longitudes go once around, along the last axis."""
+    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
+    return bool(np.allclose(abs(spans), 360, atol=0.05))
+
+
+def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
+    """The declared vectors and the described ones; and -1 for axes that run south or west."""
+    senses = np.ones(cfg.ndim)
+    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
+    for kinds, pattern in COMPONENTS.items():
+        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
+        if corners and cfg.augment:
+            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            senses[axis] = np.sign(spans[axis])
+            names = [
+                each.get("standard_name") or each.get("name", "") for each in about["channels"]
+            ]
+            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
+    described = set(itertools.chain(*components.values()))
+    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
+        kept = [vector for vector in declared if described.isdisjoint(vector)]
+        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
+    if lone := sorted(described - set(itertools.chain(*declared))):
+        raise InputError(
+            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
+        )
+    return declared, senses
+
+
+def fit_norm(
+    cfg: Settings,
+    fields: Fields,
+    transform: Transforms,
+    epsilon: Epsilons,
+    declared: Vectors,
+    target: Normalization | None = None,
+) -> Normalization:
+    """A vector gets no shift and one scale, which commutes with every symmetry.
+
+    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
+    and of an input whose `target` has logs in the same channels.
+    """
+    vectors, _ = find_vectors(cfg, declared, fields.description)
+    used = [channel for vector in vectors for channel in vector]
+    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
+        raise InputError(
+            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
+        )
+    norm = Normalization.fit(fields, "none", 0.0, shared=True)
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
+    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
+    if target and target.channels == fields.channels:
+        logs, shifts = target.log.flatten(), target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    long_tailed[used] = False
+    if transform == AUTO:
+        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    names: Transforms = common.one_each(
+        transform, fields.channels, "transform", f"for {fields.name}"
+    )
+    if "log" in names:
+        epsilons *= torch.tensor([name == "log" for name in names])
+        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        norm = Normalization.fit(fields, names, epsilon, shared=True)
+    report_values(norm, fields)
+    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
+    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    for vector in map(list, vectors):
+        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
+        norm.mean[vector] = 0
+    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
+        warn_of_vectors(fields.name, norm, vectors)
+    return norm
+
+
+def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
+    signed[[channel for vector in declared for channel in vector]] = False
+    for first in range(norm.channels - len(norm.grid) + 1):
+        group = list(range(first, first + len(norm.grid)))
+        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
+            signed[group] = False
+            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
+
+
+def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
+    """Cells that training never saw count as missing, whatever they hold now."""
+    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
+        blocks = [size for side in fields.grid for size in (side, factor)]
+        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
+        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+
+
+def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
+    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
+    blank = np.zeros(1, bool)
+    for name, each in fields.items():
+        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
+        blank = blank | empty.numpy()
+        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
+        if rows := empty.nonzero().flatten().tolist():
+            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
+    return blank
+
+
 class Examples:
     """The training or validation set. The sensors' scenes are unpaired, so each has its order."""
 
@@ -1341,16 +1657,22 @@ class Examples:
         self.fields = fields
         self.norms = norms
         self.device = device
-        self.vectors = {name: band_vectors(cfg, bands, name) for name in bands}
+        declared = {name: band_vectors(cfg, bands, name) for name in bands}
+        self.vectors = {
+            name: find_vectors(cfg, declared[name], norms[name].about) for name in bands
+        }
+        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.holed = {name: bool(cfg.crop and norm.missing.any()) for name, norm in norms.items()}
         self.rows = {}
         self.shufflers = {}
         for place, (name, own) in enumerate(fields.items()):
-            blank = common.blank_rows({name: own}, norms, whole_cells=True)
+            blank = blank_rows({name: own}, norms, whole_cells=True)
             self.rows[name] = np.flatnonzero(~blank).tolist()
             size = [min(side, cfg.crop or side) for side in own.grid]
             seeds = [cfg.seed, common.ORDER, place]
-            self.shufflers[name] = Shuffler(len(self.rows[name]), seeds, own.grid, size, cfg.wraps)
+            self.shufflers[name] = Shuffler(
+                len(self.rows[name]), seeds, own.grid, size, cfg.wraps, cfg.fixed_axis
+            )
 
     def __len__(self) -> int:
         return max(map(len, self.rows.values()))
@@ -1358,15 +1680,17 @@ class Examples:
     def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Tensor:
         """(bands, *sides) in physical units. In validation, a sensor that has run out gives NaN."""
         rows = self.rows[name]
+        device = None if self.holed[name] else self.device
         for _ in range(CROP_TRIES):
             crop = self.shufflers[name].crop(rng, augment)
-            x = self.fields[name].read(rows[index % len(rows)], crop.cells, self.device)
+            x = self.fields[name].read(rows[index % len(rows)], crop.cells, device)
             if not (self.holed[name] and x.isnan().any(0).all()):
                 break
-        return crop.apply_symmetry(x, self.vectors[name]) if index < len(rows) else x * math.nan
+        return crop.apply_symmetry(x, *self.vectors[name]) if index < len(rows) else x * math.nan
 
     def encode(self, name: str, scenes: list[Tensor]) -> Tensor:
-        return self.norms[name].encode(torch.stack(scenes)).movedim(1, -1).contiguous()
+        x = to_device(torch.stack(scenes), self.device)
+        return self.norms[name].encode(x).movedim(1, -1).contiguous()
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
         """Some positions of a step's global batch, or of the whole set if `step` is None."""
@@ -1405,6 +1729,125 @@ class Examples:
         return mean[:, 0], products - mean * mean.T
 
 
+# Settings from the data. A key that is given always wins.
+
+
+def glance(fields: Fields) -> Tensor:
+    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
+    most = 64 if len(fields.grid) == 2 else 16
+    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
+    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
+
+
+def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
+    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
+    bounds = []
+    for channel, values in enumerate(sample.transpose(0, 1)):
+        low, high, mean = (
+            norm.minimum[channel].item(),
+            norm.maximum[channel].item(),
+            values.nanmean(),
+        )
+        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
+        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
+        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
+        ceiling = (
+            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
+        )  # or exp would run away
+        floor = low if (values == low).sum() >= many else floor
+        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
+    return bounds
+
+
+def data_scale(cfg: Settings, data: Fields) -> int:
+    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
+    values: float = math.prod(data.shape)
+    if cfg.samples or cfg.steps != AUTO:
+        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
+    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+
+def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
+    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    scale = data_scale(cfg, data)
+    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
+    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    if cfg.samples:
+        cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
+    passes = PASSES * (4 if cfg.augment else 1)
+    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
+    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
+    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
+    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
+    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = lr if cfg.optimizer == "Muon" else lr / 3
+    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
+    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
+    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+
+
+def compare_sensors(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """Of two sensors' shared bands (cells, C), normalized: how unlike their scenes and they are.
+
+    The first is the RMS difference of the bands' means and deviations. The second is the mean
+    squared Mahalanobis distance of one's cells among the other's, which is 1 for like sensors.
+    """
+    a, b = (x[~x.isnan().any(1)].double() for x in (a, b))
+    if min(len(a), len(b)) < 2:
+        return 0.0, 1.0
+    gap = ((a.mean(0) - b.mean(0)) ** 2 + (a.std(0) - b.std(0)) ** 2).mean().sqrt()
+    precision = (torch.atleast_2d(b.T.cov()) + FLOOR**2 * torch.eye(b.shape[1])).inverse()
+    distances = [((x - b.mean(0)) @ precision * (x - b.mean(0))).sum(1).median() for x in (a, b)]
+    return gap.item(), (distances[0] / distances[1]).item()
+
+
+def choose_settings(cfg: Settings, bands: Bands, train: Split, norms: Norms) -> None:
+    globes = all(circles_the_globe(fields.description) for fields in train.values())
+    periodic = (False,) * (cfg.ndim - 1) + (globes,)
+    cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
+    samples = {name: glance(fields) for name, fields in train.items()}
+    found = collections.defaultdict(list)
+    for name, sample in samples.items():
+        for band, pair in zip(bands[name], find_bounds(norms[name], sample), strict=True):
+            found[band].append(pair)
+    bounds = []
+    for band in all_bands(bands):
+        lows, highs = zip(*found[band], strict=True)
+        bounds.append((None if None in lows else min(lows), None if None in highs else max(highs)))
+    cfg.choose("bounds", tuple(bounds), "from the data's extremes")
+    for name, norm in norms.items():  # so bad bounds are refused before any training
+        Limits(band_bounds(cfg, bands, name), norm, torch.device("cpu"))
+
+    def cells(name: str, shared: list[str]) -> Tensor:
+        x = norms[name].encode(samples[name])[:, [bands[name].index(band) for band in shared]]
+        return x.movedim(1, -1).flatten(0, -2)
+
+    comparisons = []
+    for source, target in itertools.permutations(bands, 2):
+        if shared := [band for band in bands[source] if band in bands[target]]:
+            comparisons.append(compare_sensors(cells(source, shared), cells(target, shared)))
+    gap, distance = (max(each) for each in zip(*comparisons, strict=True))
+    other_scenes = gap > 0.4
+    jitter = round(min(gap / 5, 0.2), 3) if other_scenes else 0.0
+    cfg.choose("jitter", jitter, f"the sensors' scenes differ by {gap:.2g} deviations")
+    disagreement = 0.05 if distance > 1.5 and not other_scenes else 0.0
+    cfg.choose("disagreement", disagreement, f"like scenes look {distance:.2g} times as far apart")
+    cfg.choose("shared_weight", float(not cfg.disagreement), "0 if the sensors disagree")
+
+    data = max(train.values(), key=lambda fields: math.prod(fields.shape))
+    scale = data_scale(cfg, data)
+    cfg.choose("crop", 16 * scale, "a band depends on few cells")
+    cfg.choose("widths", (32 * scale,) * scale, "for the amount of data")
+    pairs = len(bands) * (len(bands) - 1)
+    choose_schedule(cfg, data, 200 * pairs * sum(width**2 for width in cfg.widths))
+    adv_lr = float(f"{cfg.lr / 3:.2g}") if cfg.optimizer == "Muon" else None
+    cfg.choose("adv_lr", adv_lr, "AdamW needs a lower rate than Muon")
+    say("this model draws ensembles")
+
+
 def load_data(
     cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
 ) -> tuple[Examples, Examples | None]:
@@ -1414,21 +1857,26 @@ def load_data(
         fields = {}
         for name, sensor in sensors.items():
             source = getattr(sensor, key)
-            require(source, f"sensor '{name}' has no {key}; give it for all or for none")
+            require(
+                source is not None, f"sensor '{name}' has no {key}; give it for all or for none"
+            )
             fields[name] = Fields(f"{key} of {name}", source, cfg.ndim, len(sensor.bands))
         return fields
 
     train = open_sensors("train_data")
-    validated = any(sensor.valid_data for sensor in sensors.values())
+    validated = any(sensor.valid_data is not None for sensor in sensors.values())
     valid = open_sensors("valid_data") if validated else {}
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
-        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
+        norms = resume_norms(saved, train, cfg.accept_changed_data)
     else:
         norms = fit_band_norms(cfg, bands, train)
         if parent:
             inherit_band_norms(bands, norms, parent)
-    valid_norms = {name: norms[name].check_range(valid[name], True) for name in valid}
+    choose_settings(cfg, bands, train, norms)
+    for name, fields in valid.items():
+        hide_unseen(fields, norms[name])
+    valid_norms = {name: check_range(norms[name], valid[name], shared=True) for name in valid}
     train_set = Examples(cfg, bands, train, norms, device)
     return train_set, Examples(cfg, bands, valid, valid_norms, device) if valid else None
 
@@ -1456,11 +1904,72 @@ def normal_noise(seeds: Sequence[int], channels: int, cells: Cells, device: torc
     return torch.special.ndtri((bits + 0.5) / 2**23)
 
 
+class Limits:
+    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
+
+    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
+        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
+        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
+        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
+        low = low.nan_to_num(-math.inf, neginf=-math.inf)
+        high = high.nan_to_num(math.inf, posinf=math.inf)
+        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
+        names = [channel.get("name") for channel in norm.about.get("channels", ())]
+        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
+        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
+        self.axis = -norm.mean.ndim
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
+
+        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
+            bounded = floor.isfinite()
+            room = (x - floor.where(bounded, 0)) * bounded
+            kept = room.where(room > trace, 0)
+            if means:  # the cells that have room pay for those that are raised
+                kept = kept.where(means(kept) > 0, room.clamp(min=0))
+                have = means(kept)
+                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
+            return (floor + kept).where((kept != room) & ~room.isnan(), x)
+
+        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        for least, most in self.extremes:
+            channels = list(x.split(1, self.axis))
+            span = channels[most] - channels[least]
+            widening = (lift(span, span.new_zeros(())) - span) / 2
+            channels[least] = channels[least] - widening
+            channels[most] = (channels[most] + widening).maximum(channels[least])
+            x = torch.cat(channels, self.axis)
+        return self.clip(x)
+
+
+def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
+    """(rows, 1), from the latitudes of those rows or of coarser ones."""
+    coarse = np.array(degrees, np.float64).ravel()
+    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
+    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
+    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
+
+
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
-    channels = norm.about.get("channels", [{}] * norm.channels)
-    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
+    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
+        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
+    return about
+
+
+def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
+    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
+    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
+    if placed and circles_the_globe(trained) != circles_the_globe(given):
+        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
 
 
 class Sampler:
@@ -1479,13 +1988,18 @@ class Sampler:
             say("source and target share no band: going through a third sensor is more accurate")
         if cfg.input is None:
             raise InputError("input is not set; give input=FILE")
+        if not isinstance(cfg.input, Array | Tensor):  # `generate` may be called very often
+            model.check_tiles(cfg.tile)
         self.input = Fields("input", cfg.input, cfg.ndim, len(bands[self.source]))
-        self.checksums = model.norms[self.source].check_range(self.input).checksums.tolist()
+        hide_unseen(self.input, model.norms[self.source])
+        follow_the_globe(cfg, model.norms[self.source].about, self.input.description)
+        self.checksums = check_range(model.norms[self.source], self.input).checksums.tolist()
         self.count = len(self.input)
         grid = self.input.grid
         say(f"writing the bands {', '.join(bands[self.target])}")
 
         norm = model.norms[self.target]
+        self.limits = Limits(band_bounds(cfg, bands, self.target), norm, self.device)
         members = [cfg.members] if cfg.members else []
         self.shape = (*members, self.count, norm.channels, *grid)
         self.description = describe_prediction(norm, grid, self.input.description)
@@ -1528,7 +2042,7 @@ class Sampler:
             y = model.translate(s, t, scenes.x, scenes)
         require(y.isfinite().all(), "the output is not finite; try precision=fp32")
         y = y.where(scenes.known > 0, math.nan)[:, *inside]
-        return model.norms[self.target].decode(y.movedim(-1, 1))
+        return self.limits.apply(model.norms[self.target].decode(y.movedim(-1, 1)))
 
     def draw(self, pieces: range) -> Iterator[Block]:
         """A piece is one strip of one member of one sample."""
@@ -1552,22 +2066,33 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Translator:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Translator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
 
 
 def sampling_settings(cfg: Settings, model: Translator) -> Settings:
     trained = model.cfg.values()
-    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg.choose("bounds", model.cfg.bounds, "as in training")
+    return cfg
+
+
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(common.QUIET.reset, common.QUIET.set(True))
+        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        yield
 
 
 def generate(model: Translator, x: Values | None = None, **keys: Any) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
     if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
         raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with common.quiet():
+    with as_a_library():
         sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
         device = x.device if isinstance(x, Tensor) else "cpu"
         y = torch.empty(0)
         for sample, values, corner in sampler.draw(range(sampler.pieces)):
@@ -1594,16 +2119,18 @@ def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done:
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
     stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    saved = common.load_checkpoint(
+        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
+    )
     model = averaged_model(saved, job.device)
     cfg = sampling_settings(cfg, model)
     path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
     named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
     sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
     common.require_spared(path, sources, "the run's data or the input")
-    model.check_tiles(cfg.tile)
     sampler = Sampler(cfg, model)
-    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    about = sampler.description | {"checkpoint": saved["path"]}
+    output = common.Output(path, sampler.shape, about, "predict")
     work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
     work += [job.device.type, compute_dtype(cfg, job.device)]
     with output, stop:

@@ -22,11 +22,14 @@ import importlib.util
 import itertools
 import math
 import os
+import re
 import shlex
 import signal
 import statistics
+import struct
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
@@ -46,7 +49,7 @@ import common
 from common import Array, Cells, Checkpoint, Count, Crop, Decay, Few, FewOrZero
 from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
 from common import Parameters, Positive, Share, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import require, say, to_device, warn
+from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
 Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
@@ -65,42 +68,48 @@ class Settings(common.Checked):
     valid_parameters: Source | None = None  # those of valid_data
     static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
     ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = False  # one flag, or one for each axis
-    crop: Count | None = None  # side of the random training crops; null takes whole fields
+    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
     augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
-    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    mixing: Share = AUTO  # of the samples, each mixed from three: for few, near-Gaussian fields
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
     vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
     input_vectors: Vectors | None = None  # the input's; null is the same as vectors
-    transform: Transforms = "none"  # none or log: one, or one per channel
-    input_transform: Transforms = "none"  # the same, for the input
-    log_epsilon: NonNegative | tuple[NonNegative, ...] = 1e-4  # log means log(x + log_epsilon)
-    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
+    transform: Transforms = AUTO  # none or log: one, or one per channel
+    input_transform: Transforms = AUTO  # the same, for the input
+    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
+    input_epsilon: Epsilons = (
+        AUTO  # the same for the input; with input_transform, auto is log_epsilon
+    )
+    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
+    input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
     holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: FewOrZero = 0  # a sequence prior learns windows of 2 * markov_order + 1 steps
 
     # Model
-    widths: tuple[Many, ...] = (32, 64, 128)  # channels at each level of the U-Net
+    widths: tuple[Many, ...] = AUTO  # channels at each level of the U-Net
     blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Few = 1  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
-    static_channels: FewOrZero = 0  # learned maps, as of coasts; they tie the model to its grid
+    patch: Few = AUTO  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
+    static_channels: FewOrZero = AUTO  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
-    sigma_max: Positive | Literal["auto"] = "auto"  # highest noise level; auto suits it to the data
+    sigma_max: Positive = AUTO  # highest noise level; auto suits it to the data
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
-    sigma_median: Positive = 0.3  # median of the log-normal
+    sigma_median: Positive = 0.4  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
+    linear_path: bool = AUTO  # a regression on the whole input carries the mean and the trend
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
-    steps: Count = 4000  # length of the run in optimizer steps
+    steps: Count = AUTO  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = 16  # samples in a step, over all ranks
+    batch_size: Count = AUTO  # samples in a step, over all ranks
     micro_batch: Count | None = None  # most samples or windows a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
-    lr: Positive = 2e-3  # peak learning rate; it then falls linearly to 0
+    lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
-    warmup: Natural = 100  # steps over which the learning rate rises
-    weight_decay: NonNegative = 0.0  # decoupled, as in AdamW
+    warmup: Natural = AUTO  # steps over which the learning rate rises
+    weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
@@ -130,10 +139,11 @@ class Settings(common.Checked):
     tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
     sample_steps: Many = 32  # noise levels that the sampler visits
     sample_range: tuple[Positive, Positive] | None = None  # geometric levels, as [15,0.005]
-    stochasticity: NonNegative = 0.0  # fresh noise in sampling: 0 is the ODE, 1 the reverse SDE
+    stochasticity: NonNegative = 1.0  # fresh noise in sampling: 0 is the ODE, 1 the reverse SDE
     length: Count = 16  # steps to draw from a prior that has no input
     factor: Few = 1  # an observation is the mean of this many cells along each axis
     time_factor: Few = 1  # observations are this many steps apart
+    time_mean: bool = False  # an observation is the mean of those steps, as a daily mean is
     obs_noise: NonNegative | tuple[NonNegative, ...] = 0.0  # their error, in physical units
     solver_steps: Count = 4  # iterations of the guidance's linear solve at each noise level
     script: str = "train_score.py"  # the original, whose experiments and runs a copy opens
@@ -144,8 +154,9 @@ class Settings(common.Checked):
         if self.samples:
             restored = "script" in self.given  # a run's own settings hold both
             require(restored or "steps" not in self.given, "give steps or samples, not both")
-            self.steps = math.ceil(self.samples / self.batch_size)
-        if self.sigma_max != "auto":
+            if self.batch_size != AUTO:
+                self.steps = math.ceil(self.samples / self.batch_size)
+        if self.sigma_max != AUTO:
             require(self.sigma_min < self.sigma_max, "sigma_min must be below sigma_max")
 
     @property
@@ -153,8 +164,16 @@ class Settings(common.Checked):
         return 2 * self.markov_order + 1
 
     @property
-    def vectors_of_input(self) -> Vectors:
-        return self.vectors if self.input_vectors is None else self.input_vectors
+    def encodings(self) -> dict[str, tuple[Transforms, Epsilons, Vectors]]:
+        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
+        epsilon = self.input_epsilon
+        if epsilon == AUTO and self.input_transform != AUTO:
+            epsilon = self.log_epsilon
+        vectors = self.vectors if self.input_vectors is None else self.input_vectors
+        return {
+            "data": (self.transform, self.log_epsilon, self.vectors),
+            "input": (self.input_transform, epsilon, vectors),
+        }
 
     @property
     def wraps(self) -> Wraps:
@@ -162,18 +181,38 @@ class Settings(common.Checked):
 
 
 SCRIPT = Settings.script
+PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
 DATA_KEYS = ("train_data", "train_input")  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "input_transform", "log_epsilon")
+MODEL_KEYS += ("input_epsilon", "linear_path")
 MODEL_KEYS += ("vectors", "input_vectors", "standardize", "holes", "markov_order")
 MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max")
 RESUME_KEYS = ("optimizer",)  # nor these
 RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
+TRANSFORM_KEYS = {
+    "data": ("transform", "log_epsilon"),
+    "input": ("input_transform", "input_epsilon"),
+}
 KEYS = list(Settings.__dataclass_fields__)
 # A half-finished prediction goes on only under the same values of these.
 SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
 MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
+FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+PASSES = 25  # over the data, in a run with no given length; more would overfit
+WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
+TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+COMPONENTS = {  # for each coordinate, the names of a vector's component along it
+    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+}
+CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = "/sys/fs/cgroup"
+FOLDS = 5  # of the training data, for the linear path
+BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 CROP_TRIES = 100  # for one that is not all missing
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
 
@@ -383,6 +422,69 @@ def count_channels(norms: Norms, role: str) -> int:
     return norms[role].channels if role in norms else 0
 
 
+class Regression(nn.Module):
+    """The linear path: each cell of the target, by ridge regression on the whole input.
+
+    A network flattens what lies beyond its training range, such as a warmer climate, and a line
+    does not. The network learns the rest (after Mardani et al., arXiv 2309.15214).
+    """
+
+    def __init__(self, norms: Norms) -> None:
+        super().__init__()
+        given = norms["input"]
+        most = max(int((1024 / given.channels) ** (1 / len(given.grid))), 1)
+        self.pooled = [min(side, most) for side in given.grid]
+        features = given.channels * math.prod(self.pooled)
+        size = min(features, 192) + 1  # principal components, and the intercept
+        projection = torch.zeros(size, 1 + features + count_channels(norms, "parameters"))
+        self.projection = nn.Parameter(projection, requires_grad=False)
+        weights = torch.zeros(size, *norms["data"].never_seen.shape)
+        self.weights = nn.Parameter(weights, requires_grad=False)
+        self.held_out = weights[None][:0]  # the weights that are fitted without each fold
+
+    def features(self, x: Tensor, parameters: Tensor | None) -> Tensor:
+        """(B, 1 + pooled cells + P). The parameters are scaled up, so the ridge spares them."""
+        columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
+        if parameters is not None:
+            columns.append(10 * parameters.to(x.device))
+        return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
+
+    def fit(self, features: Tensor, y: Tensor, folds: Tensor) -> None:
+        """Each channel takes the ridge that does best on the folds that were held out."""
+        x = features[:, 1:].double()
+        components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))[1][:, 1 - len(self.weights) :].T
+        self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
+        self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
+        z = (features @ self.projection.T).double()
+        y = y.nan_to_num().flatten(2).double()
+        identity = torch.eye(z.shape[1], dtype=z.dtype)
+
+        def solve(rows: Tensor, channel: int, ridge: float) -> Tensor:
+            normal = z[rows].T @ z[rows] + ridge * rows.sum() * identity
+            return torch.linalg.solve(normal, z[rows].T @ y[rows, channel])
+
+        def error(channel: int, ridge: float) -> float:
+            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in outs]
+            return torch.cat(errors).square().sum().item()
+
+        outs = [folds == fold for fold in range(FOLDS)]
+        self.held_out = self.weights.new_zeros(FOLDS, *self.weights.shape)
+        for channel in range(y.shape[1]):
+            ridge = min((0.003, 0.03, 0.3, 3.0), key=functools.partial(error, channel))
+            for weights, out in zip(
+                [*self.held_out, self.weights], [*outs, folds < 0], strict=True
+            ):
+                weights[:, channel] = solve(~out, channel, ridge).view_as(weights[:, channel])
+
+    def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
+        """(B, C, *sides), normalized. A training sample's guess is fitted without its `fold`."""
+        weights = self.weights if fold is None else self.held_out[fold].to(features.device)
+        y = torch.tensordot(features @ self.projection.T, weights, 1)
+        for axis, along in enumerate(cells, start=2):
+            y = y.index_select(axis, to_device(along, y.device))
+        return y
+
+
 class Denoiser(nn.Module):
     """D(x; σ) = c_skip x + c_out UNet(c_in x; σ) ≈ E[x₀ | x, condition] (EDM, equation 7).
 
@@ -397,6 +499,7 @@ class Denoiser(nn.Module):
         cells = cfg.patch**cfg.ndim
         size = cfg.window * norms["data"].channels * cells
         conditions = count_channels(norms, "input") * (2 if cfg.holes else 1)
+        conditions += norms["data"].channels if cfg.linear_path else 0
         maps = cfg.static_channels + count_channels(norms, "static")
         parameters = cfg.window * count_channels(norms, "parameters")
         self.unet = UNet(cfg, size + (conditions + maps) * cells, size, parameters)
@@ -407,6 +510,7 @@ class Denoiser(nn.Module):
         # Not buffers, which DDP would broadcast at every step and the EMA would leave out.
         self.components = nn.Parameter(torch.eye(size), requires_grad=False)
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
+        self.regression = Regression(norms) if cfg.linear_path else None
 
     def fit_components(self, train_set: "Examples") -> None:
         picks = common.spread_out(len(train_set), 128)
@@ -468,6 +572,7 @@ class Batch(NamedTuple):
     seeds: list[int]  # of each sample's noise, which is drawn on the device
     wraps: Wraps
     context: Context
+    extra: dict[str, Tensor]  # any further fields of `Settings.encodings`, on the cells of x
 
 
 def generators(seeds: Sequence[int], device: torch.device) -> list[torch.Generator]:
@@ -482,7 +587,7 @@ def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
 def noise_level(cfg: Settings, quantile: float) -> float:
     """The training distribution of σ, between sigma_min and sigma_max, by its inverse CDF."""
     low = math.log(cfg.sigma_min)
-    high = math.log(float(cfg.sigma_max))
+    high = math.log(cfg.sigma_max)
     if cfg.sigma_distribution == "loguniform":
         return math.exp(low + quantile * (high - low))
     normal = statistics.NormalDist(math.log(cfg.sigma_median), cfg.sigma_spread)
@@ -517,6 +622,7 @@ def denoising_loss(
 # The sampler
 
 Denoise = Callable[[Tensor, float], Tensor]  # (x, σ) to an estimate of x₀
+Operator = Callable[[Tensor], Tensor]
 Linearized = tuple[Tensor, Callable[[Tensor], Tensor]]  # D(x), and v ↦ vᵀ ∂D/∂x
 
 
@@ -526,11 +632,11 @@ def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) 
     It is DPM-Solver++(2M) (Lu et al., arXiv 2211.01095) but for the weight of the correction,
     which agrees for short steps and fades for long ones, where the original inflates the spread.
     """
-    roots = np.linspace(float(cfg.sigma_max) ** (1 / 7), cfg.sigma_min ** (1 / 7), cfg.sample_steps)
+    roots = np.linspace(cfg.sigma_max ** (1 / 7), cfg.sigma_min ** (1 / 7), cfg.sample_steps)
     sigmas = (roots**7).tolist()
     if cfg.sample_range:  # far above the data's scales, one long step does as well as many
         top, bottom = cfg.sample_range
-        if not float(cfg.sigma_max) > top > bottom >= cfg.sigma_min:
+        if not cfg.sigma_max > top > bottom >= cfg.sigma_min:
             raise InputError("sample_range must fall, from below sigma_max to sigma_min or above")
         sigmas[1:] = np.geomspace(top, bottom, cfg.sample_steps - 1).tolist()
     streams = generators(seeds, like.device)
@@ -589,47 +695,35 @@ def compose(
 
 
 class Observations:
-    """Means of blocks in physical units, at every `time_factor`-th step; NaN is unobserved.
+    """y = A(x₀) + noise of deviation `error`, for a differentiable operator A; NaN is unobserved.
 
-    The means are compared in normalized units. For a log variable that is the log of the mean,
-    never the mean of the logs, and it stays close to linear however far off the estimate is.
+    A takes a normalized trajectory (T, C, *grid) in float64, and its values are of the order of 1.
     """
 
-    def __init__(self, cfg: Settings, y: Tensor, norm: Normalization, present: Tensor) -> None:
-        self.factor = cfg.factor
-        self.ndim = cfg.ndim
-        self.present = present
-        self.axes = tuple(range(0 if cfg.markov_order else 1, y.ndim))  # those that share a solve
-        self.times = slice(0, len(y) * cfg.time_factor, cfg.time_factor)
-        noise = common.one_each(cfg.obs_noise, y.shape[1], "obs_noise", "one for each channel")
-        self.y = norm.encode(y)
-        self.error = norm.encode(y + y.new_tensor(noise).view(norm.mean.shape)) - self.y
-        self.log = norm.log.to(self.y)
-        self.std = norm.std.clamp(min=1e-6).to(self.y)
-        self.cells = self.block_sums(present[None].float())
-        self.seen = ~self.y.isnan() & (self.cells > 0)
+    def __init__(
+        self, operator: Operator, y: Tensor, error: Tensor, nudge: float, by_row: bool = False
+    ) -> None:
+        self.operator = operator
+        self.y = y
+        self.error = error
+        self.nudge = nudge  # the step of a finite difference, in normalized units
+        self.by_row = by_row  # each step has a solve of its own
+        self.seen = ~y.isnan()
         self.last_sigma = 0.0
-        self.last_solution = torch.zeros_like(self.y)
+        self.last_solution = torch.zeros_like(y)
 
-    def block_sums(self, x: Tensor) -> Tensor:
-        pool = F.avg_pool2d if self.ndim == 2 else F.avg_pool3d
-        return pool(x, self.factor, divisor_override=1)
+    def total(self, x: Tensor) -> Tensor:
+        return x.sum(tuple(range(1, x.ndim)), keepdim=True) if self.by_row else x.sum()
 
-    def spread(self, blocks: Tensor) -> Tensor:
-        for axis in range(2, blocks.ndim):
-            blocks = blocks.repeat_interleave(self.factor, axis)
-        return blocks
+    def largest(self, x: Tensor) -> Tensor:
+        size = x.abs().amax(tuple(range(1, x.ndim)), keepdim=True) if self.by_row else x.abs().max()
+        return size.clamp(min=1e-30)
 
-    def linearize(self, x0: Tensor) -> tuple[Tensor, Tensor]:
-        """The misfit y - A(x₀), and the derivative of each block's A by each of its cells."""
-        x0 = x0[self.times] * self.present
-        cells = self.cells.clamp(min=1)
-        mean = self.block_sums(x0) / cells
-        exponent = self.log * self.std * (x0 - self.spread(mean))
-        ratio = exponent.clamp(max=60).exp() * self.present  # 1 where there is no log
-        total = self.block_sums(ratio).clamp(min=1)
-        misfit = self.y - mean - self.log * (total / cells).log() / self.std
-        return misfit.where(self.seen, 0), ratio / self.spread(total)
+    def derivative(self, x0: Tensor, change: Tensor) -> Tensor:
+        """A v, by central differences: some of torch's functions have no forward derivative."""
+        size = self.largest(change) / self.nudge
+        step = change.double() / size
+        return ((self.operator(x0 + step) - self.operator(x0 - step)) * size / 2).float()
 
     def guide(self, prior: Linearized, sigma: float, iterations: int) -> Tensor:
         """E[x₀ | x, y] by moment matching (Rozet et al., arXiv 2405.13712).
@@ -640,38 +734,115 @@ class Observations:
         level's solution, which has changed little.
         """
         x0, vjp = prior
-        residual, slope = self.linearize(x0)
-        total = functools.partial(torch.sum, dim=self.axes, keepdim=True)
+        point = x0.detach().double().requires_grad_()
+        observed = self.operator(point)
+        residual = (self.y - observed.detach().float()).where(self.seen, 0)
         basis: list[tuple[Tensor, Tensor, Tensor]] = []
         solution = torch.zeros_like(residual)
         warm_start = iterations > 1 and sigma < self.last_sigma
         for index in range(iterations):
             direction = self.last_solution if warm_start and index == 0 else residual
-            largest = direction.abs().amax(self.axes, keepdim=True)
-            direction = direction / largest.clamp(min=1e-30)  # in range for fp16
-            lifted = torch.zeros_like(x0)
-            lifted[self.times] = slope * self.spread(direction)
-            shift = sigma**2 * vjp(lifted)
-            image = self.error**2 * direction + self.block_sums(slope * shift[self.times])
+            direction = direction / self.largest(direction)  # in range for fp16
+            (lifted,) = torch.autograd.grad(observed, point, direction.double(), retain_graph=True)
+            shift = sigma**2 * vjp(lifted.float())
+            image = self.error**2 * direction + self.derivative(point.detach(), shift)
             image = image.where(self.seen, 0)
-            size = total(image**2).sqrt()
+            size = self.total(image**2).sqrt()
             for old_direction, old_shift, old_image in basis:
-                overlap = total(image * old_image)
+                overlap = self.total(image * old_image)
                 direction = direction - overlap * old_direction
                 shift = shift - overlap * old_shift
                 image = image - overlap * old_image
-            length = total(image**2).sqrt()
+            length = self.total(image**2).sqrt()
             length = length.where(length > 1e-3 * size, math.inf)  # or rounding would swamp it
             if index and length.isinf().all():
                 break
             basis.append((direction / length, shift / length, image / length))
-            amount = total(residual * image / length) / length
+            amount = self.total(residual * image / length) / length
             solution = solution + amount * direction
             x0 = x0 + amount * shift
             residual = residual - amount * image
         self.last_sigma = sigma
         self.last_solution = solution
         return x0
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """0 where `b` is 0."""
+    return a / b.where(b != 0, math.inf)
+
+
+def block_sums(x: Tensor, factor: int) -> Tensor:
+    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
+    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
+
+
+def repeat_blocks(y: Tensor, factor: int) -> Tensor:
+    for axis in range(2, y.ndim):
+        y = y.repeat_interleave(factor, axis)
+    return y
+
+
+def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
+    """Weighted by each cell's `area`, and 0 where a block has none."""
+    return divide(block_sums(x * area, factor), block_sums(area, factor))
+
+
+def observe_blocks(cfg: Settings, y: Tensor, norm: Normalization, area: Tensor) -> Observations:
+    """Means of blocks in physical units: at every `time_factor`-th step, or over those steps.
+
+    They are compared in normalized units. For a log variable that is the log of the mean, never
+    the mean of the logs, and it stays close to linear however far off the estimate is.
+    """
+    log = to_device(norm.log, y.device)
+    std = to_device(norm.std.clamp(min=1e-6), y.device)
+
+    def means(x: Tensor) -> Tensor:
+        x = x[: len(y) * cfg.time_factor]
+        x = x.unflatten(0, (len(y), -1)).mean(1) if cfg.time_mean else x[:: cfg.time_factor]
+        return block_means(x, area[None], cfg.factor)
+
+    def operator(x0: Tensor) -> Tensor:
+        if not norm.has_log:
+            return means(x0)
+        physical = (log * std * x0).clamp(-600, 600).exp()  # but for a constant factor
+        return (means(physical).clamp(min=1e-300).log() / std).where(log, means(x0))
+
+    noise = common.one_each(cfg.obs_noise, y.shape[1], "obs_noise", "one for each channel")
+    encoded = norm.encode(y).where(block_sums(area[None], cfg.factor) > 0, math.nan)
+    error = norm.encode(y + y.new_tensor(noise).view(norm.mean.shape)) - encoded
+    return Observations(operator, encoded, error, 1e-4, by_row=not cfg.markov_order)
+
+
+class Observed(NamedTuple):
+    """What `generate` is given: y = observe(trajectory) + noise, all in physical units."""
+
+    y: Tensor
+    observe: Operator
+    noise: Tensor
+
+
+def observe_anything(given: Observed, norm: Normalization, like: Tensor) -> Observations:
+    """Each observation is divided by its response to a change of the fields, so units cancel."""
+
+    def physical(x0: Tensor) -> Tensor:
+        return given.observe(norm.decode(x0)).double()
+
+    origin = torch.zeros_like(like, dtype=torch.float64)
+    usual = physical(origin.requires_grad_())
+    if usual.shape != given.y.shape or not usual.requires_grad:
+        wanted = f"a tensor of the observations' shape {tuple(given.y.shape)}"
+        raise InputError(f"observe must give {wanted}, by differentiable torch functions")
+    with torch.no_grad():
+        probes = noise_like(like.expand(16, *like.shape), generators(range(16), like.device))
+        responses = [(physical(0.1 * x) - usual).square() for x in probes]
+        unit = 10 * (torch.stack(responses).mean(0) + (physical(origin + 0.1) - usual) ** 2).sqrt()
+        unit = unit.where(unit > 0, 1)
+        usual = usual.detach()
+    y = ((given.y.to(like.device) - usual) / unit).float()
+    error = (given.noise.to(like.device) / unit).float()
+    return Observations(lambda x0: (physical(x0) - usual) / unit, y, error, nudge=0.1)
 
 
 # The launch and the optimizer
@@ -688,6 +859,20 @@ class Job(NamedTuple):
         """This rank's part of `range(count)`, in pieces of at most `most`."""
         mine = range(self.rank, count, self.world_size)
         return [mine[start : start + most] for start in range(0, len(mine), most)]
+
+
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
+                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
+    if size > min(limits):
+        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
 
 
 def claim_device(cfg: Settings) -> torch.device:
@@ -719,6 +904,8 @@ def join_job(cfg: Settings, training: bool) -> Job:
     torch.set_flush_denormal(True)  # they can slow a CPU tenfold; only later threads inherit this
     device = claim_device(cfg)
     torch.backends.cudnn.benchmark = training  # its choices vary, and `predict` must repeat
+    torch.backends.cudnn.deterministic = not training
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would keep only 10 bits
     if not dist.is_initialized():
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
@@ -728,8 +915,9 @@ def join_job(cfg: Settings, training: bool) -> Job:
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
             store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
-        backend = "nccl" if training and device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        gpu = device if training and device.type == "cuda" else None
+        backend = "nccl" if gpu else "gloo"
+        dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
     return Job(dist.get_rank(), dist.get_world_size(), device)
 
 
@@ -747,8 +935,22 @@ def distribute(cfg: Settings, job: Job, network: nn.Module) -> DistributedDataPa
     return maybe_compile(cfg, job, ddp)
 
 
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run: Triton needs a C compiler, and a GPU of capability 7."""
+    try:
+        torch.compile(lambda x: 2 * x + 1)(torch.ones(2, device=device))
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
 def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
     if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
+        return network
+    if failure := compiler_failure(job.device):
+        require(cfg.compile == "auto", f"torch.compile fails here ({failure}); set compile=false")
+        say(f"running uncompiled, as torch.compile fails here: {failure}")
         return network
     # By default the backward pass would be compiled under autocast, fp32 regions and all.
     torch._functorch.config.backward_pass_autocast = "off"
@@ -874,11 +1076,25 @@ class StopRequest(contextlib.ExitStack):
         path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
 
 
+def to_png(panels: Sequence[Tensor]) -> bytes:
+    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
+    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
+    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
+    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
+    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
+    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png
+
+
 class Trackers:
     """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
 
     def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
         self.board = self.wandb = None
+        self.pictures = folder.path / "pictures"
         if "tensorboard" in cfg.trackers and job.rank == 0:
             writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
             board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
@@ -900,6 +1116,37 @@ class Trackers:
             self.board.flush()  # or a kill would lose points from before the checkpoint
         if self.wandb and line:
             self.wandb.log({"step": step} | line)
+
+    def show(self, step: int, panels: Sequence[Tensor]) -> None:
+        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
+        path = self.pictures / f"{step:07d}.png"
+        self.pictures.mkdir(exist_ok=True)
+        common.write_atomically(path, png := to_png(panels))
+        if self.board:
+            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
+            summary.value.add(tag="validation").image.encoded_image_string = png
+            self.board.file_writer.add_summary(summary, step)
+        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
+            image = importlib.import_module("wandb").Image(str(path))
+            self.wandb.log({"step": step, "validation": image})
+
+
+def seed_torch(cfg: Settings, job: Job, step: int) -> None:
+    """For dropout and torch.rand: each rank and step has its own numbers, so a resume is exact."""
+    seed = hash((cfg.seed, job.rank, step)) % 2**63
+    torch.default_generator.manual_seed(seed)
+    if job.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def evaluating(cfg: Settings, job: Job, *networks: nn.Module | None) -> Iterator[None]:
+    """Eval mode, no gradients, and the same random numbers each time."""
+    seed_torch(cfg, job, 0)
+    together = nn.ModuleList(filter(None, networks)).eval()
+    with torch.no_grad():
+        yield
+    together.train()
 
 
 def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str, float], bool]:
@@ -971,19 +1218,21 @@ def summarize(cfg: Settings, progress: Progress, waits: list[float], since: floa
 
 def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
     """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT) if latest.exists() else {}
+    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
     fix = "restore it or use a new run_dir"
     cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size < job.world_size:
+    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
         raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
     for name in cfg.trackers:
         require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
     parent = {}
     if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT)
+        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
         before = common.restore(Settings, parent["config"]).values()
         now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
         common.require_same(before, now, cfg.init_from, "match it or drop init_from")
+        for key in MODEL_KEYS:
+            cfg.choose(key, before[key], "as in init_from")
     return cfg, saved, parent
 
 
@@ -1007,14 +1256,35 @@ def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
     load_weights(network, state)
 
 
+@torch.no_grad()
+def ignore_new_inputs(model: Denoiser, parent: Norms) -> None:
+    """For `init_from`: what was constant for the parent starts with no effect."""
+    cfg = model.cfg
+    cells = cfg.patch**cfg.ndim
+    stem = model.unet.stem.weight
+    static = count_channels(model.norms, "static")
+    layers = {"static": (stem, stem.shape[1] - static * cells, cells)}
+    layers["input"] = (stem, len(model.components) * (1 + cfg.linear_path), cells)
+    if "parameters" in parent:
+        layers["parameters"] = (
+            model.unet.embed_parameters.get_parameter("0.weight"),
+            0,
+            cfg.window,
+        )
+    for role in layers.keys() & parent.keys():
+        weight, start, width = layers[role]
+        for channel in (parent[role].std == 0).flatten().nonzero().flatten().tolist():
+            weight[:, start + channel * width :][:, :width] = 0
+
+
 def build_model(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Denoiser:
     with torch.device("meta"):  # count the weights before any is allocated
         size = sum(weight.nbytes for weight in Denoiser(cfg, train_set.norms).parameters())
-    common.require_memory(5 * size, "the network, with its gradients and averages,", "widths")
+    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
     held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    common.require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
+    require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, train_set.norms).to(job.device)
     if cfg.tile:
@@ -1023,14 +1293,39 @@ def build_model(
         load_weights(model, saved["model"])
     elif parent:
         inherit_weights(model, parent["ema"])
+        ignore_new_inputs(model, common.norms_in(parent))
     else:
         model.fit_components(train_set)
+        if model.regression and train_set.regression:
+            model.regression.load_state_dict(train_set.regression.state_dict())
     return model
 
 
-def validate(cfg: Settings, job: Job, model: Denoiser, valid_set: "Examples") -> float:
+def validate(cfg: Settings, job: Job, model: Denoiser, valid_set: "Examples") -> Json:
     losses = functools.partial(denoising_loss, cfg, model, training=False)
-    return mean_losses(cfg, job, losses, valid_set, None)["loss"]
+    means = mean_losses(cfg, job, losses, valid_set, None)
+    return {f"valid_{name}": mean for name, mean in means.items()}
+
+
+def illustrate(cfg: Settings, model: Denoiser, valid_set: "Examples") -> list[Tensor]:
+    """The first channel of one sample's input if it has one, of its truth and of a member."""
+    batch = valid_set.batch(None, [0])
+    known = ~batch.x.isnan()
+
+    def denoise(x: Tensor, sigma: float) -> Tensor:
+        with autocast(cfg, x.device):
+            sigmas = x.new_full((1,), sigma)
+            return known * model(x, sigmas, batch.condition, batch.wraps, batch.context)
+
+    quick = dataclasses.replace(cfg, sample_steps=min(cfg.sample_steps, 12), sample_range=None)
+    panels = [
+        batch.x[0, 0],
+        sample(quick, denoise, batch.x, batch.seeds).where(known, math.nan)[0, 0],
+    ]
+    if batch.condition is None:
+        return panels
+    guess = batch.condition[0, 0] if cfg.linear_path else 0
+    return [batch.condition[0, 0], *(x + guess for x in panels)]
 
 
 def train(cfg: Settings, job: Job) -> None:
@@ -1039,8 +1334,6 @@ def train(cfg: Settings, job: Job) -> None:
     with common.RunFolder(cfg.run_dir) as folder, stop:
         cfg, saved, parent = open_run(cfg, job, folder.latest)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
-        if cfg.sigma_max == "auto":
-            cfg.sigma_max = parent["config"]["sigma_max"] if parent else fit_sigma_max(train_set)
         model = build_model(cfg, job, train_set, saved, parent)
         ddp = distribute(cfg, job, model)
         optimizer = make_optimizer(cfg, model)
@@ -1079,10 +1372,11 @@ def train(cfg: Settings, job: Job) -> None:
         say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
         verb = "resuming" if progress.step else "starting"
         say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), train_set.fields, train_set.norms, progress.step)
+        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
         trackers = Trackers(cfg, job, folder)
         if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            progress.best = validate(cfg, job, load(best, job.device), valid_set)
+            with evaluating(cfg, job):
+                progress.best = validate(cfg, job, load(best, job.device), valid_set)["valid_loss"]
         trial_losses = functools.partial(denoising_loss, cfg, model)
         trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
         divergence = DivergenceCheck(trial, folder)
@@ -1094,6 +1388,7 @@ def train(cfg: Settings, job: Job) -> None:
 
         for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
             waits.append(waited)
+            seed_torch(cfg, job, progress.step + 1)
             optimizer.param_groups[0]["lr"] = learning_rate(cfg, schedule_step)
             totals: Losses = {}
             for batch in batches:
@@ -1133,8 +1428,10 @@ def train(cfg: Settings, job: Job) -> None:
                 line["lr"] = optimizer.param_groups[0]["lr"]
                 since = time.monotonic()
             if valid_set and (step % cfg.valid_every == 0 or last):
-                with ema.average_parameters():
-                    line["valid_loss"] = validate(cfg, job, model, valid_set)
+                with ema.average_parameters(), evaluating(cfg, job, model):
+                    line |= validate(cfg, job, model, valid_set)
+                    if job.rank == 0:
+                        trackers.show(step, illustrate(cfg, model, valid_set))
             folder.log(step, line)
             trackers.log(step, line)
 
@@ -1289,6 +1586,219 @@ def window_parameters(table: Tensor, starts: Iterable[int], window: int) -> Tens
     return table[to_device(steps, table.device)].mT.flatten(1)
 
 
+def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
+    value = (norm.maximum if upper else norm.minimum)[channel].item()
+    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
+    return f"{where} holds {value:g} in channel {channel}"
+
+
+def report_values(norm: Normalization, fields: Fields) -> None:
+    """Say what these fields hold, and refuse what no model can take."""
+    grid = "x".join(map(str, fields.grid))
+    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+    for first, *others in (part.paths for part in fields.parts):
+        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
+    for channel, (low, high, missing) in enumerate(table.tolist()):
+        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+        size = max(high, -low)
+        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+        if len(fields.grid) == 1:  # a table of parameters
+            row = int(norm.empty[:, channel].int().argmax())
+            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{largest}; mark missing values with NaN")
+        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{largest}; if that means missing, make it NaN")
+        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
+            lowest = locate_extreme(norm, fields, channel, upper=False)
+            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
+
+
+def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
+    """A run's own normalization. Its data is read again only if it was touched."""
+    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
+    fix = "restore it or use a new run_dir"
+    common.require_same(
+        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
+    )
+    norms = common.norms_in(saved)
+    for name, fields in train.items():
+        old = new = norms[name]
+        if not fields.files or fields.stamp() != saved["stamps"].get(name):
+            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
+        report_values(new, fields)
+        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
+        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
+        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
+            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
+            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
+            warn(f"{change}; the model keeps its old normalization")
+    return norms
+
+
+def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
+    """Measure the fields that a model is given, and warn if they are unlike those of training."""
+    common.require_alike(
+        norm.about, fields.description, "channels", "place", "step", slack=math.inf
+    )
+    other = norm.measure(fields, shared)
+    report_values(other, fields)
+    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
+    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
+    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
+        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
+        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
+        if narrow or new_low < low - slack or new_high > high + slack:
+            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
+            doubt = "the model must extrapolate" if is_table else "are the units the same?"
+            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
+    return other
+
+
+def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    start = len(os.path.commonprefix(names))
+    end = len(os.path.commonprefix([name[::-1] for name in names]))
+    own = [name[start : len(name) - end] for name in names]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+
+
+def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
+    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
+    first = file_labels(a.paths)
+    second = file_labels(b.paths)
+    shared = set(first) & set(second)
+    if len(a.rows) != len(b.rows):
+        names = zip(a.paths + b.paths, first + second, strict=True)
+        alone = [path for path, label in names if shared and label not in shared]
+        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
+        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
+        raise InputError(f"{cause}: {counts}")
+    common.require_alike(a.description, b.description, "place", slack=slack)
+    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+        common.require_alike(a.description, b.description, "times")
+        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
+            if first[file] != second[file] and shared & {first[file], second[file]}:
+                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
+                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                    return warn(pair)
+                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
+def circles_the_globe(about: Json) -> bool:
+    """Whether a description's longitudes go once around, along the last axis."""
+    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
+    return bool(np.allclose(abs(spans), 360, atol=0.05))
+
+
+def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
+    """The declared vectors and the described ones; and -1 for axes that run south or west."""
+    senses = np.ones(cfg.ndim)
+    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
+    for kinds, pattern in COMPONENTS.items():
+        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
+        if corners and cfg.augment:
+            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            senses[axis] = np.sign(spans[axis])
+            names = [
+                each.get("standard_name") or each.get("name", "") for each in about["channels"]
+            ]
+            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
+    described = set(itertools.chain(*components.values()))
+    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
+        kept = [vector for vector in declared if described.isdisjoint(vector)]
+        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
+    if lone := sorted(described - set(itertools.chain(*declared))):
+        raise InputError(
+            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
+        )
+    return declared, senses
+
+
+def fit_norm(
+    cfg: Settings,
+    fields: Fields,
+    transform: Transforms,
+    epsilon: Epsilons,
+    declared: Vectors,
+    target: Normalization | None = None,
+) -> Normalization:
+    """A vector gets no shift and one scale, which commutes with every symmetry.
+
+    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
+    and of an input whose `target` has logs in the same channels.
+    """
+    vectors, _ = find_vectors(cfg, declared, fields.description)
+    used = [channel for vector in vectors for channel in vector]
+    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
+        raise InputError(
+            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
+        )
+    norm = Normalization.fit(fields, "none", 0.0, shared=True)
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
+    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
+    if target and target.channels == fields.channels:
+        logs, shifts = target.log.flatten(), target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    long_tailed[used] = False
+    if transform == AUTO:
+        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    names: Transforms = common.one_each(
+        transform, fields.channels, "transform", f"for {fields.name}"
+    )
+    if "log" in names:
+        epsilons *= torch.tensor([name == "log" for name in names])
+        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        norm = Normalization.fit(fields, names, epsilon, shared=True)
+    report_values(norm, fields)
+    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
+    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    for vector in map(list, vectors):
+        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
+        norm.mean[vector] = 0
+    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
+        warn_of_vectors(fields.name, norm, vectors)
+    return norm
+
+
+def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
+    signed[[channel for vector in declared for channel in vector]] = False
+    for first in range(norm.channels - len(norm.grid) + 1):
+        group = list(range(first, first + len(norm.grid)))
+        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
+            signed[group] = False
+            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
+
+
+def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
+    """Cells that training never saw count as missing, whatever they hold now."""
+    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
+        blocks = [size for side in fields.grid for size in (side, factor)]
+        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
+        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+
+
+def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
+    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
+    blank = np.zeros(1, bool)
+    for name, each in fields.items():
+        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
+        blank = blank | empty.numpy()
+        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
+        if rows := empty.nonzero().flatten().tolist():
+            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
+    return blank
+
+
 class Examples:
     """The training or validation set: windows of the "data", each with its "input" if any."""
 
@@ -1299,19 +1809,46 @@ class Examples:
         self.device = device
         self.context = read_context(fields.get("parameters"), norms, device)
         starts = window_starts(fields["data"], cfg.window)
-        blank = common.blank_rows(fields, norms)[starts[:, None] + np.arange(cfg.window)].all(1)
+        blank = blank_rows(fields, norms)[starts[:, None] + np.arange(cfg.window)].all(1)
         self.rows = starts[~blank].tolist()
         if not self.rows:
             short = f"{fields['data'].name} has no file with {cfg.window} consecutive steps"
             raise InputError(f"{short}; lower markov_order, or stack the steps in one file")
         self.grid = fields["data"].grid
         size = [min(side, cfg.crop or side) for side in self.grid]
-        self.shuffler = Shuffler(len(self), [cfg.seed, common.ORDER], self.grid, size, cfg.wraps)
+        seeds = [cfg.seed, common.ORDER]
+        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
+        declared = {
+            role: vectors for role, (*_, vectors) in cfg.encodings.items() if role in fields
+        }
+        self.vectors = {
+            role: find_vectors(cfg, x, norms[role].about) for role, x in declared.items()
+        }
+        self.regression: Regression | None = None
+        self.features = functools.cache(self.read_features)
+        self.extra = [role for role in declared if role not in ("data", "input")]
+        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.holed = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
+        self.reader = torch.device("cpu") if self.holed else device
         self.amplitude = functools.cache(self.measure_amplitude)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def read_features(self, row: int) -> Tensor:
+        x = self.norms["input"].encode(self.fields["input"].read(row, device=self.reader))
+        table = self.context.parameters
+        parameters = None if table is None else table[row, None]
+        return cast(Regression, self.regression).features(x[None], parameters)
+
+    def guess(self, rows: list[int], cells: Cells) -> Tensor:
+        """The linear path's. In training it is out of fold, so it is as wrong as on new data."""
+        regression = cast(Regression, self.regression)
+        training = self.fields["data"].name == "train_data" and len(regression.held_out)
+        folds = [row * FOLDS // len(self.fields["data"]) if training else None for row in rows]
+        return torch.cat(
+            [regression(self.features(r), cells, f) for r, f in zip(rows, folds, strict=True)]
+        )
 
     def mixture(self, step: int | None, position: int) -> tuple[list[int], list[float]]:
         """The rows of the sample at a position, and their weights: one, or under `mixing` three.
@@ -1330,7 +1867,7 @@ class Examples:
 
     def measure_amplitude(self, row: int) -> tuple[Tensor, Tensor]:
         """A whole sample's own mean and deviation, for `standardize`."""
-        x = self.norms["data"].encode(self.fields["data"].read(row, device=self.device))
+        x = self.norms["data"].encode(self.fields["data"].read(row, device=self.reader))
         grid = tuple(range(1, x.ndim))
         mean = x.nanmean(grid, keepdim=True)
         return mean, (x - mean).square().nanmean(grid, keepdim=True).sqrt().clamp(min=1e-6)
@@ -1338,7 +1875,7 @@ class Examples:
     def read_window(self, row: int, cells: Cells) -> Tensor:
         """(window, C, *sides), normalized."""
         steps = range(row, row + self.cfg.window)
-        x = torch.stack([self.fields["data"].read(step, cells, self.device) for step in steps])
+        x = torch.stack([self.fields["data"].read(step, cells, self.reader) for step in steps])
         x = self.norms["data"].encode(x)
         if self.cfg.standardize:
             mean, std = self.amplitude(row)
@@ -1349,18 +1886,21 @@ class Examples:
         """The target, (window * C, *sides), and any input."""
         cfg = self.cfg
         x = mix(torch.stack([self.read_window(row, crop.cells) for row in rows]), weights)
-        drawn = [crop.apply_symmetry(x, cfg.vectors).flatten(0, 1)]
+        drawn = [crop.apply_symmetry(x, *self.vectors["data"]).flatten(0, 1)]
         if given := self.fields.get("input"):
             factor = self.grid[0] // given.grid[0]
             norm = self.norms["input"]
-            y = read_input(given, norm, rows, crop.cells, factor, cfg.wraps, self.device)
-            drawn.append(crop.apply_symmetry(mix(y, weights), cfg.vectors_of_input))
+            y = read_input(given, norm, rows, crop.cells, factor, cfg.wraps, self.reader)
+            drawn.append(crop.apply_symmetry(mix(y, weights), *self.vectors["input"]))
+        if self.regression:  # diffuse what it leaves, and condition on it too
+            guess = mix(self.guess(rows, crop.cells), weights)
+            drawn = [drawn[0] - guess, torch.cat([guess, drawn[1]])]
         return drawn
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
         """Some positions of a step's global batch, or of the validation set if `step` is None."""
         cfg = self.cfg
-        samples, crops, sigmas, seeds, parameters = [], [], [], [], []
+        samples, crops, sigmas, seeds, parameters, mixtures = [], [], [], [], [], []
         for position in positions:
             rng = common.sample_rng(cfg.seed, step, position)
             rows, weights = self.mixture(step, position)
@@ -1370,21 +1910,32 @@ class Examples:
                 if not (self.holed and any(x.isnan().all() for x in drawn)):
                     break
             crops.append(crop)
+            mixtures.append((rows, weights, crop))
             sigmas.append(noise_level(cfg, self.quantile(step, position, rng)))
             seeds.append(int(rng.integers(2**63)))
             if cfg.holes:
                 holes = random_holes(cfg.holes, drawn[1].shape[1:], seeds[-1])
-                drawn[1] = drawn[1].masked_fill(to_device(holes, self.device), math.nan)
+                drawn[1] = drawn[1].masked_fill(to_device(holes, self.reader), math.nan)
             samples.append(drawn)
             if (table := self.context.parameters) is not None:
                 parameters.append(mix(window_parameters(table, rows, cfg.window), weights))
-        x, *given = (torch.stack(each) for each in zip(*samples, strict=True))
+        x, *given = (to_device(torch.stack(x), self.device) for x in zip(*samples, strict=True))
         context = self.context._replace(parameters=torch.stack(parameters) if parameters else None)
         if cfg.static_channels or context.static is not None:
             places = [places_of(crop, self.grid, self.device) for crop in crops]
             context = context._replace(places=torch.stack(places))
         sigma = to_device(sigmas, self.device)
-        return Batch(x, given[0] if given else None, sigma, seeds, self.shuffler.wraps, context)
+        condition = given[0] if given else None
+        extra = {role: self.read_extra(role, mixtures) for role in self.extra}
+        return Batch(x, condition, sigma, seeds, self.shuffler.wraps, context, extra)
+
+    def read_extra(self, role: str, mixtures: list[tuple[list[int], list[float], Crop]]) -> Tensor:
+        samples = []
+        for rows, weights, crop in mixtures:
+            x = torch.stack([self.fields[role].read(row, crop.cells, self.device) for row in rows])
+            x = mix(self.norms[role].encode(x), weights)
+            samples.append(crop.apply_symmetry(x, *self.vectors[role]))
+        return torch.stack(samples)
 
     def quantile(self, step: int | None, position: int, rng: np.random.Generator) -> float:
         """Of a noise level, stratified over the batch, which steadies the gradient."""
@@ -1409,30 +1960,238 @@ def fit_sigma_max(train_set: Examples) -> float:
     return sigma_max
 
 
-def open_split(cfg: Settings, split: str, like: Split) -> Split:
+# Settings from the data. A key that is given always wins.
+
+
+def glance(fields: Fields) -> Tensor:
+    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
+    most = 64 if len(fields.grid) == 2 else 16
+    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
+    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
+
+
+def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
+    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
+    bounds = []
+    for channel, values in enumerate(sample.transpose(0, 1)):
+        low, high, mean = (
+            norm.minimum[channel].item(),
+            norm.maximum[channel].item(),
+            values.nanmean(),
+        )
+        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
+        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
+        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
+        ceiling = (
+            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
+        )  # or exp would run away
+        floor = low if (values == low).sum() >= many else floor
+        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
+    return bounds
+
+
+def data_scale(cfg: Settings, data: Fields) -> int:
+    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
+    values: float = math.prod(data.shape)
+    if cfg.samples or cfg.steps != AUTO:
+        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
+    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+
+def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
+    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    scale = data_scale(cfg, data)
+    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
+    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    if cfg.samples:
+        cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
+    passes = PASSES * (4 if cfg.augment else 1)
+    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
+    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
+    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
+    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
+    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = lr if cfg.optimizer == "Muon" else lr / 3
+    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
+    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
+    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+
+
+def has_geography(x: Tensor, wraps: Wraps) -> bool:
+    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
+    if len(x) < 16 or min(x.shape[2:]) < 3 or all(wraps):
+        return False
+    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
+    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
+    shares = []
+    for values in (pattern, detail):
+        first, second = (half.nanmean(0) for half in values.chunk(2))
+        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
+    return bool((torch.cat(shares) > 0.1).any())
+
+
+def choose_maps(cfg: Settings, train: Split, valid: Split, geography: bool, count: int) -> None:
+    """Learned maps, if the detail has a geography. Validation must then be of the same place."""
+    data = train["data"]
+    same_grid = not valid or valid["data"].grid == data.grid
+    learned = count if geography and same_grid and cfg.static is None else 0
+    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+    if valid and (cfg.static_channels or cfg.static is not None):
+        require(same_grid, f"with maps, valid_data must be on the grid {data.grid}")
+        common.require_alike(data.description, valid["data"].description, "place")
+
+
+def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
+    """A table. If its columns have names, they take the order that they had in training."""
+    table = Fields(key, source, 1, like.channels if like else None)
+    about = like.about if isinstance(like, Normalization) else like.description if like else {}
+    wanted = [column.get("name") for column in about.get("channels", [{}])]
+    names = [column.get("name") for column in table.description.get("channels", [{}])]
+    if all(wanted) and all(names) and names != wanted:
+        if {*names} != {*wanted} or len(table.parts) > 1:
+            raise InputError(
+                f"{key} has the columns {names}, but training had {wanted}; match them"
+            )
+        part = table.parts[0]
+        part.channels = [part.channels[names.index(name)] for name in wanted]
+        table.description["channels"] = about["channels"]
+    return table
+
+
+def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Split:
     """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
     fields = {}
-    for role in ("data", "input", "parameters"):
+    for role in (*cfg.encodings, "parameters"):
         key = f"{split}_{role}"
         if (source := getattr(cfg, key)) is None:
             needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
             require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
             continue
         require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
-        channels = like[role].channels if like else None
-        fields[role] = Fields(key, source, 1 if role == "parameters" else cfg.ndim, channels)
-        common.require_paired(fields["data"].parts[0], fields[role].parts[0])
+        if role == "parameters":
+            fields[role] = open_parameters(key, source, like.get(role))
+        else:
+            fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
+        for part in fields[role].parts:
+            require_paired(fields["data"].parts[0], part, slack)
+    if not like:
+        periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
+        cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
+        if cfg.static is not None:
+            fields["static"] = open_static(cfg.static, fields["data"].grid, cfg.wraps)
+            common.require_alike(fields["data"].description, fields["static"].description, "place")
     return fields
+
+
+def normalize(cfg: Settings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
+    """The run's own normalization, or its parent's, or a new one."""
+    if saved:
+        return resume_norms(saved, train, cfg.accept_changed_data)
+    norms: Norms = {}
+    for role, fields in train.items():
+        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
+        norms[role] = fit_norm(cfg, fields, *encoding, norms["data"] if role == "input" else None)
+    if parent:
+        inherit_norms(norms, common.norms_in(parent))
+    for role, keys in TRANSFORM_KEYS.items():
+        if norm := norms.get(role):
+            transform = tuple("log" if log else "none" for log in norm.log.flatten())
+            cfg.choose(keys[0], transform, "logs of what is never negative and has a long tail")
+            cfg.choose(keys[1], tuple(norm.epsilon.flatten().tolist()), "0.3 of a log's mean")
+    return norms
+
+
+def make_sets(
+    cfg: Settings, train: Split, valid: Split, norms: Norms, device: torch.device
+) -> tuple[Examples, Examples | None]:
+    Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before any training
+    valid_norms = dict(norms)
+    for role, fields in valid.items():
+        hide_unseen(fields, norms[role])
+        valid_norms[role] = check_range(norms[role], fields, shared=True)
+    train_set = Examples(cfg, train, norms, device)
+    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+
+
+def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Checkpoint) -> None:
+    """Fit the regression. Under `init_from` it stays the parent's, which never saw this data."""
+    cfg = train_set.cfg
+    require(not cfg.augment, "linear_path is for a fixed geography; drop it or augment")
+    require(len(train_set) >= 4 * FOLDS, f"linear_path needs {4 * FOLDS} samples; set it to false")
+    same_grid = not valid_set or valid_set.grid == train_set.grid
+    require(same_grid, "with linear_path, valid_data must be on the grid of train_data")
+    regression = train_set.regression = Regression(train_set.norms)
+    if cfg.init_from:
+        inherit_weights(
+            regression, {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
+        )
+    else:
+        data = train_set.fields["data"]
+        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), 4096)]
+        y = train_set.norms["data"].encode(torch.stack([data.read(row) for row in rows]))
+        features = torch.cat([train_set.features(row) for row in rows]).cpu()
+        regression.fit(features, y, torch.tensor(rows) * FOLDS // len(data))
+    regression.to(train_set.reader)
+    if valid_set:
+        valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
+
+
+def choose_linear_path(cfg: Settings, train: Split, geography: bool) -> None:
+    data = train["data"]
+    predictors = "input" in train and train["input"].channels > data.channels
+    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
+    suits = predictors and small and geography and bool(cfg.static_channels) and not cfg.augment
+    cfg.choose("linear_path", suits, "for a small region with more predictors than targets")
+
+
+def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
+    scale = data_scale(cfg, data)
+    side = max(32 * scale, least)
+    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
+    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
+
+
+def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
+    data = train["data"]
+    sample = glance(data)
+    cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
+    geography = has_geography(norms["data"].encode(sample), cfg.wraps)
+    choose_maps(cfg, train, valid, geography, 8)
+    choose_linear_path(cfg, train, geography and not (cfg.holes or cfg.standardize))
+    smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
+    mixing = float(geography and smooth and 3 <= len(data) < 2000)
+    cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
+    input_noise = 0.25 if geography and "input" in train and not cfg.augment else 0.0
+    cfg.choose("input_noise", input_noise, "against overfitting one place's few samples")
+    choose_crop(cfg, data, 8 * cfg.factor)
+    values = data.channels * cfg.window * 2**cfg.ndim  # in a patch of side 2
+    fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
+    cfg.choose("patch", 2 if fits and min(data.grid) >= 8 else 1, "2 if the first width holds it")
+    values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
+    width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
+    scale = data_scale(cfg, data)
+    widths = (scale * width, *[scale * max(width, 64)] * scale.bit_length())
+    cfg.choose("widths", widths, f"for {values} values in a patch, and the amount of data")
+    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
+    products = 4 * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
+    choose_schedule(cfg, data, products)
+    say("this model draws ensembles")
 
 
 def load_data(
     cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
 ) -> tuple[Examples, Examples | None]:
+    """Read the data, and settle the keys that are "auto"."""
     if cfg.train_input is None:
-        for key in ("valid_input", "input_noise", "holes", "standardize"):
-            require(not getattr(cfg, key), f"{key} needs train_input; set that or drop {key}")
+        for key in ("valid_input", "input_noise", "holes", "standardize", "linear_path"):
+            require(getattr(cfg, key) in (None, 0, AUTO), f"{key} needs train_input; or drop it")
     else:
         require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
+    if cfg.linear_path is True and (cfg.holes or cfg.standardize):
+        raise InputError("linear_path goes with neither holes nor standardize; drop one")
     train = open_split(cfg, "train", like={})
     validated = cfg.valid_data is not None or cfg.valid_input is not None
     valid = open_split(cfg, "valid", like=train) if validated else {}
@@ -1440,29 +2199,14 @@ def load_data(
         factor = max(train["data"].grid[0] // train["input"].grid[0], 1)
         for split in filter(None, (train, valid)):
             require_refines(split["data"], split["input"], factor)
-    encodings = {"data": (cfg.transform, cfg.vectors)}
-    encodings["input"] = (cfg.input_transform, cfg.vectors_of_input)
-    grid = train["data"].grid
-    if valid and (cfg.static_channels or cfg.static is not None):
-        require(valid["data"].grid == grid, f"with maps, valid_data must be on the grid {grid}")
-    if cfg.static is not None:
-        train["static"] = open_static(cfg.static, grid, cfg.wraps)
-        common.require_alike(train["data"].description, train["static"].description, "place")
-
-    if saved:
-        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
-    else:
-        norms = {}
-        for role, fields in train.items():
-            transform, vectors = encodings.get(role, ("none", ()))
-            norms[role] = common.fit_norm(fields, transform, cfg.log_epsilon, vectors)
-            if cfg.augment and role in encodings:
-                common.warn_of_vectors(fields.name, norms[role], vectors)
-        if parent:
-            inherit_norms(norms, common.norms_in(parent))
-    valid_norms = norms | {role: norms[role].check_range(valid[role], True) for role in valid}
-    train_set = Examples(cfg, train, norms, device)
-    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
+    norms = normalize(cfg, train, saved, parent)
+    choose_settings(cfg, train, valid, norms)
+    train_set, valid_set = make_sets(cfg, train, valid, norms, device)
+    if cfg.linear_path:
+        add_linear_path(train_set, valid_set, saved or parent)
+    if cfg.sigma_max == AUTO:
+        cfg.sigma_max = fit_sigma_max(train_set)
+    return train_set, valid_set
 
 
 # Prediction, and the entry points
@@ -1480,11 +2224,11 @@ def open_conditions(
         require("parameters" not in norms, "this model needs parameters: a file, or one list")
     else:
         require("parameters" in norms, "this model was trained with no parameters; drop them")
-        table = Fields("parameters", cfg.parameters, 1, norms["parameters"].channels)
+        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
         require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
         if len(about_input.get("times", ())) == count == len(table):
             common.require_alike(about_input, table.description, "times")
-        checksums += norms["parameters"].check_range(table).checksums.tolist()
+        checksums += check_range(norms["parameters"], table).checksums.tolist()
 
     same_region = grid == target.grid
     as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
@@ -1493,17 +2237,20 @@ def open_conditions(
         maps = open_static(cfg.static, grid, cfg.wraps)
         require(maps.channels == norms["static"].channels, "static has other channels than it had")
         common.require_alike(about_input, maps.description, "place", slack=0.6)
-        norms["static"] = norms["static"].check_range(maps)
+        norms["static"] = check_range(norms["static"], maps)
         if not norms["static"].checksums.equal(model.norms["static"].checksums):
             checksums += norms["static"].checksums.tolist()
             same_region = False
     elif "static" in norms and not same_region:
         require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
         norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
-    require(same_region or not cfg.static_channels, "static_channels ties a model to its region")
+    if (cfg.static_channels or cfg.linear_path) and not same_region:
+        fix = "train one with static_channels=0 and linear_path=false"
+        raise InputError(f"this model has learned its own region's geography; {fix}")
+    follow_the_globe(cfg, target.about, about_input)
 
     masked = bool(target.never_seen.any())
-    if same_region and (masked or cfg.static_channels or "static" in norms):
+    if same_region and (masked or cfg.static_channels or cfg.linear_path or "static" in norms):
         common.require_alike(target.about, about_input, "place", slack=0.6)
     elif masked:
         say("this is not the region of training, so its mask is not applied")
@@ -1515,24 +2262,110 @@ def open_conditions(
     return context, absent.expand(target.channels, *grid), checksums
 
 
+class Limits:
+    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
+
+    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
+        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
+        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
+        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
+        low = low.nan_to_num(-math.inf, neginf=-math.inf)
+        high = high.nan_to_num(math.inf, posinf=math.inf)
+        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
+        names = [channel.get("name") for channel in norm.about.get("channels", ())]
+        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
+        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
+        self.axis = -norm.mean.ndim
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
+
+        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
+            bounded = floor.isfinite()
+            room = (x - floor.where(bounded, 0)) * bounded
+            kept = room.where(room > trace, 0)
+            if means:  # the cells that have room pay for those that are raised
+                kept = kept.where(means(kept) > 0, room.clamp(min=0))
+                have = means(kept)
+                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
+            return (floor + kept).where((kept != room) & ~room.isnan(), x)
+
+        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        for least, most in self.extremes:
+            channels = list(x.split(1, self.axis))
+            span = channels[most] - channels[least]
+            widening = (lift(span, span.new_zeros(())) - span) / 2
+            channels[least] = channels[least] - widening
+            channels[most] = (channels[most] + widening).maximum(channels[least])
+            x = torch.cat(channels, self.axis)
+        return self.clip(x)
+
+
+def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
+    """(rows, 1), from the latitudes of those rows or of coarser ones."""
+    coarse = np.array(degrees, np.float64).ravel()
+    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
+    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
+    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
+
+
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    kept = {key: x for key, x in given.items() if key != "latitudes" or given["sides"] == [*grid]}
-    channels = norm.about.get("channels", [{}] * norm.channels)
-    return kept | {"channels": channels, "sides": list(grid), "command": shlex.join(sys.argv)}
+    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
+    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
+        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
+    return about
+
+
+def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
+    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
+    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
+    if placed and circles_the_globe(trained) != circles_the_globe(given):
+        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
+
+
+def cell_areas(about: Json, device: torch.device) -> Tensor:
+    """The cosine of each row's latitude, or 1 if the description has none."""
+    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
+    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
+
+
+def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
+    """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
+
+    def means(x: Tensor) -> Tensor:
+        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
+
+    return means
+
+
+def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
+    """What the linear path takes of some samples of the input."""
+    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in rows])
+    table = sampler.context.parameters
+    parameters = None if table is None else table[to_device(rows, table.device)]
+    return regression.features(sampler.model.norms["input"].encode(x), parameters)
 
 
 class Sampler:
     """Members for each input of a conditional model, or a prior's trajectories."""
 
     @torch.inference_mode(False)  # guidance needs gradients, whatever the caller has turned off
-    def __init__(self, cfg: Settings, model: Denoiser) -> None:
+    def __init__(self, cfg: Settings, model: Denoiser, observed: Observed | None = None) -> None:
         self.cfg = cfg
+        self.observed = observed
         self.model = model
         self.device = model.components.device
         self.norm = model.norms["data"]
         self.conditional = "input" in model.norms
-        self.most = cfg.micro_batch or cfg.batch_size
+        self.limits = Limits(cfg.bounds, self.norm, self.device)
         if cfg.tile:
             model.unet.check_tiles(cfg.wraps)
         if cfg.standardize:
@@ -1540,38 +2373,47 @@ class Sampler:
             say("standardize is on: outputs carry the mean amplitude of the training samples")
         if self.conditional:
             require(cfg.input is not None, "input is not set; give input=FILE")
-            if cfg.factor > 1 or cfg.time_factor > 1 or np.any(cfg.obs_noise):
+            if cfg.factor > 1 or cfg.time_factor > 1 or cfg.time_mean or np.any(cfg.obs_noise):
                 raise InputError("factor, time_factor and obs_noise are for a prior; drop them")
 
         self.count = cfg.length
-        self.checksums: list[int] = []
         grid = self.norm.grid
+        input_norm = model.norms.get("input", self.norm)
         about_input = {}
         if cfg.input is not None:
-            input_norm = model.norms.get("input", self.norm)
             self.input = Fields("input", cfg.input, cfg.ndim, input_norm.channels)
-            self.checksums = input_norm.check_range(self.input).checksums.tolist()
             self.factor = cfg.factor * grid[0] // input_norm.grid[0]
-            self.count = (len(self.input) - 1) * cfg.time_factor + 1
+            self.count = len(self.input) * cfg.time_factor
+            self.count -= 0 if cfg.time_mean else cfg.time_factor - 1
             grid = tuple(side * self.factor for side in self.input.grid)
             about_input = self.input.description
             if cfg.time_factor > 1 and not cfg.markov_order:
                 raise InputError("time_factor needs a model trained with markov_order of 1 or more")
-            if cfg.markov_order and (gaps := [row for row in about_input.get("gaps", ()) if row]):
-                raise InputError(f"input has gaps before the rows {gaps}; predict each part alone")
+            if cfg.markov_order and (gaps := about_input.get("gaps")):
+                raise InputError(
+                    f"input has gaps in time before the rows {gaps}; predict each part"
+                )
+        self.most = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), cfg.batch_size)
         held = min(self.count, self.most) if self.conditional else self.count
         size = 40 * held * self.norm.channels * math.prod(grid)  # the sampler's copies, in float32
-        common.require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
+        require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
         self.context, absent, checksums = open_conditions(cfg, model, self.count, grid, about_input)
-        self.checksums += checksums
         self.present = ~absent
+        self.checksums = [zlib.crc32(observed.y.numpy(force=True).tobytes())] if observed else []
+        about_output = about_input
+        if cfg.input is not None:
+            if cfg.static is None or absent.any():  # or else this may be another region
+                hide_unseen(self.input, input_norm, cfg.factor)
+            about_output = self.input.description = refine_times(cfg, self.input)
+            self.checksums = check_range(input_norm, self.input).checksums.tolist()
+        self.checksums += checksums
 
         members = [cfg.members] if cfg.members else []
         self.shape = (*members, self.count, self.norm.channels, *grid)
         self.pieces = (cfg.members or 1) * (self.count if self.conditional else 1)
         self.batch_size = self.most if self.conditional else 1
-        about_output = refine_times(about_input, cfg.time_factor)
         self.description = describe_prediction(self.norm, grid, about_output)
+        self.area = self.present * cell_areas(self.description, self.device)
 
     def seed(self, sample: int) -> int:
         """For the noise of a sample, counted through all members. Other inputs get other noise."""
@@ -1596,22 +2438,29 @@ class Sampler:
         norm = self.model.norms["input"]
         y = read_input(self.input, norm, rows, cells, self.factor, self.cfg.wraps, self.device)
         known = self.present & (~y.isnan().all(dim=1, keepdim=True) | bool(self.cfg.holes))
+        guess = y.new_zeros(())
+        if regression := self.model.regression:
+            guess = regression(read_features(self, regression, rows), cells)
+            y = torch.cat([guess, y], dim=1)
 
         def posterior(x: Tensor, sigma: float) -> Tensor:
             return self.denoise(x, sigma, rows, y).detach() * known  # missing cells had no loss
 
         x = sample(self.cfg, posterior, known, [self.seed(each) for each in samples])
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
-        return x.where(known, math.nan)
+        return self.limits.apply(self.norm.decode(x + guess)).where(known, math.nan)
 
     @torch.inference_mode(False)
     def draw_trajectory(self, member: int) -> Tensor:
         cfg = self.cfg
         known = torch.cat([self.present] * cfg.window)
+        like = self.present.expand(1, max(self.count, cfg.window), *self.present.shape)
         observations = None
-        if cfg.input is not None:
+        if self.observed:
+            observations = observe_anything(self.observed, self.norm, like[0])
+        elif cfg.input is not None:
             y = torch.stack([self.input.read(row) for row in range(len(self.input))])
-            observations = Observations(cfg, y.to(self.device), self.norm, self.present)
+            observations = observe_blocks(cfg, y.to(self.device), self.norm, self.area)
 
         def posterior(x: Tensor, sigma: float) -> Tensor:
             def denoise(windows: Tensor, starts: range) -> Tensor:
@@ -1622,11 +2471,12 @@ class Sampler:
             x0 = observations.guide(prior, sigma, cfg.solver_steps) if observations else prior[0]
             return x0.detach()[None]
 
-        like = self.present.expand(1, max(self.count, cfg.window), *self.present.shape)
         with common.progress_bar("sampling", range(cfg.sample_steps)) as bar:
             x = sample(cfg, posterior, like, [self.seed(member)])[0, : self.count]
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
-        return x.where(self.present, math.nan)
+        x = self.norm.decode(x)
+        means = block_means_of(self.area, cfg.factor) if cfg.input is not None else None
+        return self.limits.apply(x.nan_to_num(), means).where(self.present, math.nan)
 
     def draw(self, pieces: range) -> Iterator[Block]:
         """A piece is one sample of a conditional model, or one member's whole trajectory."""
@@ -1638,18 +2488,23 @@ class Sampler:
                 first = start * self.count
                 x = self.draw_trajectory(start)
             for index, field in enumerate(x, start=first):
-                yield index, self.norm.decode(field), [0] * field.ndim
+                yield index, field, [0] * field.ndim
 
 
-def refine_times(about: Json, time_factor: int) -> Json:
-    """The description of observations, for steps of which only the observed ones have a date."""
+def refine_times(cfg: Settings, given: Fields) -> Json:
+    """The observations' description, for steps of which only the observed ones have a date."""
+    about = given.description
     if not about.get("times"):
         return about
-    times = [None] * ((len(about["times"]) - 1) * time_factor + 1)
-    times[::time_factor] = about["times"]
-    gaps = [row * time_factor for row in about["gaps"]]
-    step = about["step"] / time_factor if about.get("step") else None
-    return about | {"times": times, "gaps": gaps, "step": step}
+    times = [None] * (len(given) * cfg.time_factor)
+    if not cfg.time_mean:
+        times = times[: len(times) + 1 - cfg.time_factor]
+    times[:: cfg.time_factor] = about["times"]
+    rows = given.parts[0].chosen.rows
+    stride = math.prod(rows[2:]) if isinstance(rows, tuple) and cfg.markov_order else 1
+    step = about["step"] * stride / cfg.time_factor if about.get("step") else None
+    gaps = [row * cfg.time_factor for row in about["gaps"]]
+    return about | {"times": times, "gaps": gaps, "step": step, "time_mean": cfg.time_mean}
 
 
 @torch.inference_mode(False)
@@ -1662,22 +2517,49 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Denoiser:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Denoiser:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT), device)
+    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
 
 
 def sampling_settings(cfg: Settings, model: Denoiser) -> Settings:
     trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
-    return cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
+    cfg.choose("bounds", model.cfg.bounds, "as in training")
+    return cfg
 
 
-def generate(model: Denoiser, x: Values | None = None, **keys: Any) -> Values:
-    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or isinstance(x, Array | Tensor), "the input must be an array or a tensor")
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(common.QUIET.reset, common.QUIET.set(True))
+        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        yield
+
+
+def generate(
+    model: Denoiser, x: Values | None = None, observe: Operator | None = None, **keys: Any
+) -> Values:
+    """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys.
+
+    With `observe`, a prior draws `length` steps for which observe(trajectory) is `x`, to within
+    `obs_noise`. It may be any differentiable function of (T, C, *grid) in physical units.
+    """
+    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
     if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
         raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with common.quiet():
-        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        common.require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
+    with as_a_library():
+        observed = None
+        if observe:
+            require(
+                x is not None and "input" not in model.norms, "observe needs a prior, and its x"
+            )
+            with torch.inference_mode(False):
+                noise = torch.as_tensor(keys.pop("obs_noise", 0.0))
+                observed = Observed(torch.as_tensor(x).detach().clone(), observe, noise)
+        cfg = sampling_settings(Settings(input=None if observe else x, **keys), model)
+        require(not observe or cfg.length >= cfg.window, f"length must be at least {cfg.window}")
+        sampler = Sampler(cfg, model, observed)
+        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
         device = x.device if isinstance(x, Tensor) else "cpu"
         y = torch.empty(0)
         for sample, values, corner in sampler.draw(range(sampler.pieces)):
@@ -1704,7 +2586,9 @@ def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done:
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
     stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT)
+    saved = common.load_checkpoint(
+        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
+    )
     model = averaged_model(saved, job.device)
     cfg = sampling_settings(cfg, model)
     path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
@@ -1712,7 +2596,8 @@ def predict(cfg: Settings, job: Job) -> None:
     sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
     common.require_spared(path, sources, "the run's data or the input")
     sampler = Sampler(cfg, model)
-    output = common.Output(path, sampler.shape, sampler.description | {"checkpoint": saved["path"]})
+    about = sampler.description | {"checkpoint": saved["path"]}
+    output = common.Output(path, sampler.shape, about, "predict")
     work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
     work += [job.device.type, compute_dtype(cfg, job.device)]
     with output, stop:

@@ -15,7 +15,7 @@ from common import Array
 from tools import demo_data
 from tools.conversion import grids
 from tools.metrics.density import cloud_in_cell
-from tools.metrics.scoring import fair_crps
+from tools.metrics.errors import fair_crps
 from tools.metrics.spectra import spectra
 
 from .harness import experiment, peer, trained

@@ -8,7 +8,7 @@ import numpy as np
 import common
 from common import Array
 from tools.conversion import grids
-from tools.metrics.scoring import fair_crps
+from tools.metrics.errors import fair_crps
 
 from .harness import experiment, mean_spectra, runs_of, spread_skill
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import common
 from common import Array, InputError
 from tools import demo_data
-from tools.metrics.scoring import variance
+from tools.metrics.errors import variance
 from tools.metrics.spectra import spectra
 
 TOOLS = Path(demo_data.__file__).parent

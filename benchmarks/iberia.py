@@ -7,7 +7,7 @@ import numpy as np
 
 import common
 from common import Array
-from tools.metrics.scoring import fair_crps
+from tools.metrics.errors import fair_crps
 
 from .harness import experiment, runs_of
 

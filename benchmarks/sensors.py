@@ -12,7 +12,7 @@ import numpy as np
 import common
 import train_gan
 from common import Array, Fields
-from tools.metrics.scoring import fair_crps
+from tools.metrics.errors import fair_crps
 
 from .harness import experiment, mean_spectra, peer, runs_of, spread_skill
 

@@ -15,7 +15,8 @@ import train_consistency
 import train_score
 from common import Array, Fields
 from tools.conversion import grids
-from tools.metrics.scoring import fair_crps, score_channel
+from tools.metrics.errors import fair_crps
+from tools.metrics.scoring import score_channel
 
 from .harness import (
     TOOLS,

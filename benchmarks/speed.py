@@ -202,7 +202,9 @@ def exercise(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
         script.predict(dataclasses.replace(cfg, **prediction_keys(cfg)), job)
         seconds = time.monotonic() - start
     finite = np.isfinite(np.load(Path(cfg.run_dir, "prediction.npy"))).all()
-    saved = common.load_checkpoint(Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT)
+    saved = common.load_checkpoint(
+        Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT, script.PROGRAM
+    )
     last = common.read_log(Path(cfg.run_dir, "metrics.jsonl").read_bytes())[-1]
     figures = race(script, dataclasses.replace(cfg, run_dir=f"{cfg.run_dir}_race"), rounds)
     return figures | {

@@ -3,13 +3,24 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("launch")
-from cases import case, solo  # noqa: E402, F401
+from cases import CASES, case, solo  # noqa: E402, F401
 
 torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(items):
+    """A test of every script runs on one of them, in turn, unless --slow asks for all."""
+    turns = {}
+    for item in items:
+        script = getattr(item, "callspec", None) and item.callspec.params.get("case")
+        if script:
+            turn = turns.setdefault(item.originalname, len(turns))
+            if script != list(CASES)[turn % len(CASES)]:
+                item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,8 @@ import common
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # on loopback
+ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""  # or two ranks would be refused where there is one GPU
 if sys.platform != "linux":
     del ENVIRONMENT["GLOO_SOCKET_IFNAME"]
 
@@ -138,7 +139,10 @@ def assert_same_run(first, second):
     b = checkpoint(second)
     assert a.pop("bands", None) == b.pop("bands", None)
     assert a["optimizer"] and a["ema"]
-    del a["config"], b["config"], a["folder"], b["folder"]
+    for key in ("config", "folder", "program"):
+        del a[key], b[key]
+    for own, other in zip(a["normalization"].values(), b["normalization"].values(), strict=True):
+        assert own.pop("description") == other.pop("description")
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
@@ -181,13 +185,16 @@ def copy_of(script, name, *changes):
 def examples_of(script, **keys):
     """The training set, which holds its `cfg` and its `norms`."""
     cfg = script.Settings(**keys)
-    if getattr(cfg, "sigma_max", None) == "auto":
-        cfg.sigma_max = 80.0
     return script.load_data(cfg, CPU, {}, {})[0]
 
 
 def normalization(x, transform="none", epsilon=0.0):
     return common.Normalization.fit(common.Fields("data", x, x.ndim - 2), transform, epsilon, False)
+
+
+def fit_norm(x):
+    script = importlib.import_module("train_score")
+    return script.fit_norm(script.Settings(), common.Fields("data", x, 2), "none", 0.0, ())
 
 
 def encode(norm, x):

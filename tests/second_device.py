@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cpu", 1)
 READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
-MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+MAY_MIX = {"copy_", "__deepcopy__", "__set__", "_has_compatible_shallow_copy_type"}
 INDEXING = {"__getitem__", "__setitem__"}
 
 

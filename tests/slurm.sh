@@ -12,14 +12,15 @@ ip link set lo up
 ip address add 127.0.0.2/8 dev lo
 # The first node is reached by an address that its name does not have, as on a second network card.
 ip address add 192.0.2.1/32 dev lo
-hostname localhost
+# The nodes' own name resolves to nothing, so whatever goes by it fails.
+hostname unlisted
 
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 export SLURM_CONF=$state/slurm.conf
 cat >"$SLURM_CONF" <<CONF
 ClusterName=test
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=unlisted(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket=$state/munge.socket,cred_expire=5
 StateSaveLocation=$state
@@ -32,8 +33,8 @@ ProctrackType=proctrack/linuxproc
 MpiDefault=none
 MailProg=/bin/true
 SchedulerParameters=sched_interval=2
-NodeName=one NodeHostname=localhost NodeAddr=192.0.2.1 Port=17001
-NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002
+NodeName=one NodeHostname=unlisted NodeAddr=192.0.2.1 Port=17001
+NodeName=two NodeHostname=unlisted NodeAddr=127.0.0.1 Port=17002
 PartitionName=all Nodes=ALL Default=YES
 CONF
 (umask 077 && head -c 128 /dev/urandom >"$state/munge.key")

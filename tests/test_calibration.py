@@ -161,6 +161,7 @@ def test_input_noise_is_on_the_coarse_cells_and_only_in_training(rng):
 # Mixing
 
 
+@pytest.mark.slow
 def test_mixes_are_new_samples_with_the_mean_covariance_and_linear_relations_of_the_data(rng):
     numbers = rng.exponential(size=(200, 1))
     x = (numbers[..., None, None] + rng.standard_normal((200, 1, 2, 2))) * [[1, 2], [3, 4]]
@@ -274,6 +275,7 @@ def test_a_response_is_found_from_unpaired_scenes(rng):
     assert abs(noise).tolist() == pytest.approx([0, 0.03], abs=0.012)
 
 
+@pytest.mark.slow
 def test_a_sensor_that_disagrees_is_translated_as_if_it_did_not(rng):
     def with_difference(x):
         return np.concatenate([x, 3 * (x[:, 1:] - x[:, :1])], axis=1)

@@ -22,7 +22,7 @@ import common
 import train_fields
 import train_gan
 import train_score
-from tools.metrics.scoring import fair_crps
+from tools.metrics.errors import fair_crps
 
 TINY = {"widths": [8], "steps": 4, "batch_size": 4, "warmup": 0, "lr": 0.01, "log_every": 2}
 TINY |= {"train_data": "y.npy", "run_dir": "run"}
@@ -188,6 +188,10 @@ def test_maps_are_cropped_and_turned_with_the_sample(rng, script):
         "\ufeffa,s8\r\n0.1,2\r\n\r\n.3,4e0\r\n",
         "# a b\n0.1\t2\n0.3\t4",
         '"a";"b"\n"0.1";2\n0.3;4',
+        ",a,b\n0,0.1,2\n1,0.3,4\n",  # pandas
+        '"";"a";"b"\n"1";0,1;2\n"2";0,3;4\n',  # R's write.csv2
+        '"a" "b"\n"1" 0.1 2\n"2" 0.3 4\n',  # R's write.table
+        "Omega m,sigma 8,\n0.1,2,\n0.3,4,\n,,\n",  # a spreadsheet, with empty cells beyond
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(text):
@@ -196,7 +200,10 @@ def test_a_table_reads_alike_however_it_was_saved(text):
     assert len(table) == 1 and table.read(0).tolist() == [[4], [0.3]]
 
 
-@pytest.mark.parametrize("text", ["a;b\n0,1;2\n", "1,2\n3,\n", "1 nan\n" * 12])
+@pytest.mark.parametrize(
+    "text",
+    ["a,b\n0,1\n#N/A,2\n", "a,b\nNA,NA\n1,2\n", "1,2\n,\n3,4\n", "1,2\n3,\n", "1 nan\n" * 12],
+)
 def test_a_bad_table_is_named(files, text):
     Path("p.txt").write_text(text)
     assert "p.txt" in call("train_score", **TINY, train_parameters="p.txt", status=2).err
@@ -258,6 +265,7 @@ def test_holes_are_drawn_shown_and_filled(files):
     assert np.isfinite(filled).all() and abs(filled[0] - filled[1]).max() > 1e-4
 
 
+@pytest.mark.slow
 def test_one_pass_learns_a_known_spread(rng):
     x = rng.standard_normal((256, 1, 8, 8))
     np.save("x.npy", x)
@@ -293,6 +301,7 @@ def test_ranks_share_the_statistics_and_find_the_same(files):
     call("train_score", **TINY | {"steps": 1, "run_dir": "alone"})
     run("train_score.py", ranks=2, fork=True, **TINY | {"steps": 1})
     alone, shared = (checkpoint(name)["normalization"] for name in ("alone", "run"))
+    assert shared["data"].pop("description") == alone["data"].pop("description")
     torch.testing.assert_close(shared, alone, rtol=0, atol=0)
     assert alone["data"]["never_seen"].sum() == 12
 

@@ -107,6 +107,7 @@ def test_the_teacher_is_its_own_average(rng):
     )
 
 
+@pytest.mark.slow
 def test_training_learns_a_distribution_that_is_not_gaussian(rng):
     """Every cell is -1 or 1, for which the exact flow is the sign."""
     settings = {"widths": [16], "steps": 600, "batch_size": 16, "lr": 0.01, "sigma_max": 10}

@@ -126,6 +126,7 @@ def test_bad_input_is_named_and_writes_nothing(weather, words, message):
     assert os.listdir() == before
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file():
     xr.Dataset({"x": (("time", "y", "z"), np.ones((200, 256, 256), np.float32))}).to_netcdf("a.nc")
     tracemalloc.start()

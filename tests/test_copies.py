@@ -62,6 +62,7 @@ def test_what_the_scripts_repeat_is_identical():
     own = {"Settings", "Batch", "Examples", "Sampler", "Networks", "Level", "Progress", "convolve"}
     own |= {"crps", "schedule", "make_optimizer", "build_model", "build_networks", "validate"}
     own |= {"train", "read_input", "open_split", "load_data", "averaged_model", "sampling_settings"}
+    own |= {"choose_settings", "illustrate", "generate", "ignore_new_inputs", "open_conditions"}
     versions = collections.defaultdict(set)
     for module in CASES:
         text = (ROOT / f"{module}.py").read_text()
@@ -98,7 +99,7 @@ def checkout_with_copy(case):
 
 def test_run_sh_plans_a_renamed_copy(case):
     checkout_with_copy(case)
-    plan = call("plan", "mine").out.splitlines()
+    plan = call("plan", "mine").out.split("\0")
     assert plan[:4] == ["my idea-2.py", "runs/mine", "runs/mine/prediction.npy", "4"]
     assert plan[6:8] == ["1", str(int(case.module == "train_gan"))]
 
@@ -163,7 +164,8 @@ def test_a_layer_that_would_leave_seams_is_refused_unless_there_are_no_tiles(
     error = call("my_idea", **TINY | settings, status=2).err
     assert "tiles differ" in error and "margin()" in error and not Path("run").exists()
     assert "keep tile=null" in call("my_idea", **TINY | settings, tile=None).out
-    assert "tiles differ" in call("my_idea", "predict", run_dir="run", input="x.npy", status=2).err
+    error = call("my_idea", "predict", run_dir="run", input="x.npy", tile=64, status=2).err
+    assert "tiles differ" in error
 
 
 @pytest.mark.parametrize("periodic", [False, True])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launch import decode, encode, normalization
+from launch import decode, encode, fit_norm, normalization
 
 import common
 from common import Fields, InputError
@@ -131,7 +131,7 @@ def test_half_precision_does_not_overflow_and_inf_is_refused():
     assert normalization(x).std.item() == 60000
     x[2, 0, 0, 0] = np.inf
     with pytest.raises(InputError, match="sample 2 holds inf"):
-        common.fit_norm(Fields("data", x, 2), "none", 0.0, ())
+        fit_norm(x)
 
 
 def test_statistics_read_a_large_sample_in_slabs(rng, monkeypatch):

@@ -96,6 +96,7 @@ def correct_dated(*flags):
     ("transform", "group", "window"),
     [("none", "month", 1), ("log", "month", 1), ("none", "31", 31)],
 )
+@pytest.mark.slow
 def test_seasons_are_corrected_as_xsdba_does(rng, transform, group, window):
     import xsdba
 
@@ -117,6 +118,7 @@ def test_seasons_are_corrected_as_xsdba_does(rng, transform, group, window):
     )
 
 
+@pytest.mark.slow
 def test_a_century_keeps_its_trend(rng):
     dated("obs", 5 * rng.standard_normal((1800, 2, 2)), "1990", "360_day")
     dated("past", rng.standard_normal((1800, 2, 2)), "1990", "360_day")

@@ -2,15 +2,19 @@
 
 import importlib
 import os
+import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from cases import CASES
-from launch import ENVIRONMENT, call, copy_of
+from launch import ENVIRONMENT, call, copy_of, examples_of
 from second_device import DEVICE, SecondDevice
 
 import common
+from tools import address
 
 
 @pytest.fixture
@@ -34,6 +38,8 @@ def device(monkeypatch):
 def test_a_script_keeps_its_devices_apart_and_waits_once_in_a_step(case, device):
     case.train(steps=4, max_minutes=1e-9)
     case.train(steps=4, micro_batch=3)
+    assert device.steps[2] == ["tolist"]
+    case.train(steps=4, crop=None, run_dir="whole")
     assert device.steps[2] == ["tolist"]
 
     np.save("x.npy", np.load(case.predicting["input"])[:1])
@@ -90,3 +96,74 @@ def test_too_few_cpus_and_unused_gpus_are_pointed_out(solo, monkeypatch):
         monkeypatch.setitem(ENVIRONMENT, key, str(value))
     printed = solo.train(steps=2, device="auto").out
     assert "--cpus-per-task=4" in printed and "this job has GPUs" in printed
+
+
+def test_auto_runs_uncompiled_where_compiling_fails(case, monkeypatch, capsys):
+    script = importlib.import_module(case.module)
+
+    def fail(_):
+        raise RuntimeError("Failed to find C compiler.\nand pages of advice")
+
+    monkeypatch.setattr(torch, "compile", lambda _: fail)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
+    network = torch.nn.Identity()
+    job = script.Job(0, 1, torch.device("cuda"))
+    assert script.maybe_compile(script.Settings(), job, network) is network
+    assert "running uncompiled" in capsys.readouterr().out
+    with pytest.raises(common.InputError, match="C compiler"):
+        script.maybe_compile(script.Settings(compile=True), job, network)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_nccl_gets_its_device_and_fp32_is_fp32(case, monkeypatch, training):
+    script = importlib.import_module(case.module)
+    gpu = torch.device("cuda", 1)
+    monkeypatch.setattr(script, "claim_device", lambda _: gpu)
+    monkeypatch.setattr(script, "dist", dist := mock.create_autospec(torch.distributed))
+    dist.is_initialized.return_value = dist.is_torchelastic_launched.return_value = False
+    with torch.backends.cudnn.flags(allow_tf32=True, benchmark=True):
+        script.join_job(script.Settings(), training)
+        cudnn = torch.backends.cudnn
+        assert (cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic) == (
+            False,
+            training,
+            not training,
+        )
+    called = dist.init_process_group.call_args
+    assert (called.args[0], called.kwargs["device_id"]) == (
+        ("nccl", gpu) if training else ("gloo", None)
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("7:memory:/job/step", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_the_limit_of_a_cgroup_above_this_one_counts(solo, monkeypatch, line, file):
+    Path("groups").write_text(f"{line}\n")
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("1000\n")
+    monkeypatch.setattr("train_score.CGROUPS", Path("groups"))
+    monkeypatch.setattr("train_score.CGROUP_ROOT", ".")
+    assert "does not fit in memory" in solo.train(status=2).err
+
+
+def test_a_network_with_parameters_compiles_to_one_graph(rng):
+    script = importlib.import_module("train_fields")
+    x = rng.standard_normal((4, 1, 8, 8))
+    data = examples_of(
+        script, train_data=x, factor=2, widths=[4], train_parameters=rng.random((4, 2))
+    )
+    model = script.Emulator(data.cfg, data.norms)
+    batch = data.batch(0, [0, 1])
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    arguments = (batch.x, batch.wraps, batch.context, None)
+    torch.testing.assert_close(compiled(*arguments), model(*arguments))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="SLURM is Linux's")
+def test_a_node_finds_its_address_and_card():
+    assert address.route_to("127.0.0.1") == ("127.0.0.1", "lo")

@@ -9,7 +9,8 @@ from matplotlib.image import imread
 from scipy.stats import wasserstein_distance
 from skimage.metrics import structural_similarity
 
-from tools import evaluate
+from tools.metrics.scoring import rank_counts, sliced_wasserstein
+from tools.metrics.spectra import shells, spectra
 
 
 def score(pred, truth, *flags):
@@ -58,19 +59,19 @@ def test_a_scaled_copy_has_exact_spectral_ratios(rng, flags):
 def test_a_wave_lands_in_the_same_shell_along_either_side_of_a_rectangle():
     y, x = np.mgrid[:16, :32]
     for wave in (np.cos(2 * np.pi * y / 4), np.cos(2 * np.pi * x / 4)):
-        power = evaluate.spectra(wave[None], wave, periodic=True)[0]
+        power = spectra(wave[None], wave, periodic=True)[0]
         (shell,) = np.flatnonzero(power > 1e-20)
-        assert evaluate.shells((16, 32))[1][shell] == pytest.approx(0.25, rel=0.02)
+        assert shells((16, 32))[1][shell] == pytest.approx(0.25, rel=0.02)
 
 
 def test_the_taper_keeps_edges_out_of_the_small_scales():
     ramp = np.mgrid[:64, :64][0].astype(float)
-    tapered, raw = (evaluate.spectra(ramp[None], ramp, wrap)[0, -1] for wrap in (False, True))
+    tapered, raw = (spectra(ramp[None], ramp, wrap)[0, -1] for wrap in (False, True))
     assert tapered < 1e-4 * raw
 
 
 def test_ties_share_their_ranks():
-    counts = evaluate.rank_counts(np.array([[0.0, 1], [0, 2], [5, 3]]), np.array([0.0, 9]))
+    counts = rank_counts(np.array([[0.0, 1], [0, 2], [5, 3]]), np.array([0.0, 9]))
     assert counts == pytest.approx([1 / 3, 1 / 3, 1 / 3, 1])
 
 
@@ -84,9 +85,7 @@ def test_ssim_matches_scikit_image(rng, grid):
 
 def test_sliced_wasserstein(rng):
     a, b = rng.gamma(2, size=(2, 500, 1))
-    assert evaluate.sliced_wasserstein(a, b) == pytest.approx(
-        wasserstein_distance(a[:, 0], b[:, 0])
-    )
+    assert sliced_wasserstein(a, b) == pytest.approx(wasserstein_distance(a[:, 0], b[:, 0]))
     # A shift by 1 moves a patch of 16 cells by 4, and a random direction takes 0.2026 of that.
     truth = rng.standard_normal((2, 1, 16, 16))
     assert score(truth + 1, truth)[0]["sliced_wasserstein"] == pytest.approx(0.81, rel=0.15)

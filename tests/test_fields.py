@@ -173,7 +173,9 @@ def test_map2map_patterns_and_their_first_bad_pair(rng):
     settings = {"ndim": 3, "train_input": "LH*/lin.npy,LH*/vel.npy", "train_data": "LH*/dis.npy"}
     assert "3 samples, 6 channels" in train(**settings, steps=1).out
     settings |= {"run_dir": "other", "status": 2}
-    assert "LH1/lin.npy has the grid (4, 4, 4)" in train(**settings, factor=2).err
+    assert (
+        "(LH1/lin.npy, row 0), sample 0 has the grid (4, 4, 4)" in train(**settings, factor=2).err
+    )
     np.save("LH2/dis.npy", np.ones((3, 4, 4, 5)))
     assert "LH2/dis.npy has samples of" in train(**settings).err
     Path("LH2/dis.npy").unlink()
@@ -199,7 +201,15 @@ def test_plateaus_cut_the_rate_as_torch_does_and_across_a_resume(rng, monkeypatc
     scores = [5, 4, 4.5, 4.2, 3, 3.1, 3.2, 3.3, 3.4, 2]
     settings = VALID | {"schedule": "plateau", "plateau_patience": 1, "steps": 10}
     coming = itertools.cycle(scores)
-    monkeypatch.setattr(tf, "validate", lambda *_: {"valid_loss": next(coming)})
+
+    def validate(cfg, job, networks, valid_set):
+        if networks.model.vnet.stem.weight.requires_grad:
+            return {"valid_loss": next(coming)}
+        return {
+            "valid_loss": checkpoint(cfg.run_dir, "best.pt")["best"]
+        }  # scored again on a resume
+
+    monkeypatch.setattr(tf, "validate", validate)
     train(**settings, run_dir="unbroken")
     for _ in scores:
         train(**settings, max_minutes=1e-9)

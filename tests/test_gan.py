@@ -81,6 +81,7 @@ def test_shared_bands_keep_their_units_and_the_skip_is_least_squares(settings):
     np.testing.assert_allclose(guess[:, 0].ravel(), columns(a[:, 0], a[:, 1]) @ slopes, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_it_beats_regression_without_pairs_and_validation_tracks_the_true_error(settings, rng):
     del settings["sensors"]["c"]
     every = {"valid_every": 20, "snapshot_every": 20, "log_every": 20}

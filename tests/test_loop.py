@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -200,9 +201,14 @@ def test_grad_norm_is_that_of_the_gradient_before_clipping(case):
 
 def test_the_fast_path_and_one_wait_in_a_step(case, monkeypatch):
     waits, layouts, optimizers = [], [], []
+
+    def note_wait():
+        if threading.current_thread() is threading.main_thread():
+            waits.append(1)
+
     for name in ("item", "tolist", "__bool__", "__float__", "cpu"):
         method = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda t, m=method: waits.append(1) or m(t))
+        monkeypatch.setattr(torch.Tensor, name, lambda t, m=method: note_wait() or m(t))
     convolve, step = torch.nn.functional.conv2d, torch.optim.AdamW.step
 
     def watched_convolve(x, *args, **kwargs):

@@ -136,7 +136,7 @@ def test_a_second_predict_on_one_output_is_refused(solo):
 
 
 def test_a_file_that_was_finished_before_its_lock_was_won_is_left_alone(monkeypatch):
-    first, second = (common.Output(Path("out.npy"), (2, 3), {}) for _ in range(2))
+    first, second = (common.Output(Path("out.npy"), (2, 3), {}, "predict") for _ in range(2))
     first.create()
     first.write(0, np.ones((2, 3)))
     lock = common._lock
@@ -160,7 +160,7 @@ def test_kill_9_on_two_ranks_of_which_one_writes_and_a_resume_on_one(solo):
     )
 
     def done():
-        output = common.Output(Path("out.npy"), np.load("unbroken.npy", "r").shape, {})
+        output = common.Output(Path("out.npy"), np.load("unbroken.npy", "r").shape, {}, "predict")
         note = output.partial.read_bytes()[output.size :][:8] if output.partial.exists() else b""
         return int.from_bytes(note, "little")
 

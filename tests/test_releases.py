@@ -62,7 +62,7 @@ def test_it_resumes_to_the_same_losses(run, with_its_experiment):
     if Path("expected").exists():
         expected = map(json.loads, Path(f"expected/{name}.jsonl").read_text().splitlines())
         for found, line in zip(metrics(name), expected, strict=True):
-            assert found == pytest.approx(line, rel=2e-3)
+            assert {key: found[key] for key in line} == pytest.approx(line, rel=2e-3)
     else:
         (line,) = metrics(name)
         assert line["loss"] == pytest.approx(np.load(f"{name}_loss.npy"), rel=1e-3)

@@ -225,7 +225,8 @@ def test_windows_compose_in_bounded_batches(most):
 
 
 @pytest.mark.slow
-def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
+@pytest.mark.parametrize("general", [False, True])
+def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng, general):
     """An AR(1) process in time, for which windows of 3 are nearly exact, with smooth fields."""
     steps, side, noise, members = 5, 4, 0.2, 200
 
@@ -254,7 +255,13 @@ def test_guidance_with_the_exact_denoiser_gives_the_wiener_filter(rng):
     )
     norm = normalization(np.array([270.0, 290]).reshape(2, 1, 1, 1))
     like = torch.ones(steps, 1, side, side, dtype=torch.bool)
-    observed = score.Observations(cfg, torch.tensor(280 + 10 * y).view(3, 1, 2, 2), norm, like[0])
+    y = torch.tensor(280 + 10 * y)
+    if general:  # the same operator as a matrix, which the sampler knows nothing about
+        matrix = torch.tensor(operator).float()
+        given = score.Observed(y, lambda x: matrix @ x.flatten(), torch.tensor(10 * noise))
+        observed = score.observe_anything(given, norm, like)
+    else:
+        observed = score.observe_blocks(cfg, y.view(3, 1, 2, 2), norm, like[0].double())
 
     def posterior(x, sigma):
         prior = score.compose(lambda windows, _: denoise(windows, sigma), x[0], 1, 16)
@@ -272,17 +279,18 @@ def test_the_observation_of_a_log_variable_and_its_derivative(rng):
     x = np.exp(2 * rng.standard_normal((1, 2, 4, 6)))
     norm, present = normalization(x, ("log", "none"), 0.1), torch.rand(2, 4, 6) > 0.2
     y = np.nanmean(np.where(present, x, np.nan).reshape(1, 2, 2, 2, 3, 2), (3, 5))
-    x0 = torch.tensor(encode(norm, x), requires_grad=True)
-    misfit, slope = score.Observations(
-        score.Settings(factor=2), torch.tensor(y), norm, present
-    ).linearize(x0)
-    assert misfit.abs().max() < 1e-5
-    torch.testing.assert_close(slope, -torch.autograd.grad(misfit.sum(), x0)[0])
+    x0 = torch.tensor(encode(norm, x)).double()
+    blocks = score.observe_blocks(score.Settings(factor=2), torch.tensor(y), norm, present.double())
+    assert (blocks.operator(x0) - blocks.y).abs().max() < 1e-5
+    change = torch.randn_like(x0)
+    exact = torch.autograd.functional.jvp(blocks.operator, x0, change)[1]
+    torch.testing.assert_close(blocks.derivative(x0, change), exact.float())
 
 
 # From files to files
 
 
+@pytest.mark.slow
 def test_a_conditional_model_learns_and_samples_larger_boxes(rng):
     """x = y + 0.3 ε, cell by cell."""
     y = rng.standard_normal((256, 1, 8, 8))

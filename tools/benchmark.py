@@ -56,7 +56,10 @@ import torch
 
 if not __package__:  # run as a file
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 from common import Json, exit_on_bad_input, expand
+
+from .conversion.owned import require_own
 
 FILES = {  # of benchmarks/, each with its benchmarks
     "speed": ("throughput", "published", "gpu"),
@@ -104,6 +107,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(sys.stderr),
     ):
+        if args.json:
+            require_own(args.json, rb'"hardware": ', "a benchmark")
         benchmark = getattr(importlib.import_module(f"{PACKAGE}.{files[args.name]}"), args.name)
         measured = benchmark(Path(folder), **options) | {"hardware": hardware()}
     figures = json.dumps(measured, indent=2, default=float)

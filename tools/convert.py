@@ -59,6 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--coarsen", type=int, default=1, metavar="N", help="cells of the grid to a block's side")
     add("--region", type=float, nargs=4, metavar=("SOUTH", "NORTH", "WEST", "EAST"))
     add("--to-units", nargs="+", default=[], metavar="NAME=UNITS", help="as in pr=mm/day")
+    add("--totals", action="store_true", help="keep running totals, which are otherwise refused")
     add("--neighbours", type=int, default=0, metavar="N", help="add N steps before and after")
     add("--calendar", action="store_true", help="also write NAME.calendar.npy: season and hour")
     add("--drift", type=float, nargs=2, metavar="YEAR", help="and the year, held between these")

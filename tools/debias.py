@@ -39,7 +39,10 @@ from common import (
     require_spared,
 )
 
+from .conversion.checking import FILL_VALUES
 from .conversion.grids import block_means
+from .conversion.owned import require_own
+from .metrics.limits import limits_of, order_extremes
 
 MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
 MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
@@ -64,6 +67,7 @@ def quantile_delta_mapping(
     Values under `trace` are dry. Ties, and so dry days, are ranked by `noise`: where a model is too
     often dry, the days that become wet are a random choice.
     """
+    raw = (historical, projected)
     if trace is not None:
         reference, historical, projected = (
             np.where(x < trace, 0, x) for x in (reference, historical, projected)
@@ -77,10 +81,16 @@ def quantile_delta_mapping(
     ratio = np.maximum(projected, trace / 2) / np.maximum(past, trace / 2)
     drizzle = past < 10 * trace  # which says little of change
     ratio = np.where(drizzle, np.minimum(ratio, 2), ratio)
-    corrected = observed * ratio
-    return np.where(
-        (corrected < trace) | ((projected == 0) & (past >= trace)), 0 * corrected, corrected
-    )
+    # A large ratio rests on a small denominator, so beyond 2 the change is at most the difference.
+    corrected = np.minimum(observed * ratio, np.maximum(2 * observed, observed + projected - past))
+    dry = (corrected < trace) | ((projected == 0) & (past >= trace))
+    corrected = np.where(dry, 0 * corrected, corrected)
+    # The quantiles' ratios do not add up to the mean's (Pierce et al. 2015, J. Hydromet. 16, 2421).
+    before, after = (np.nansum(x, 0) / (~np.isnan(x)).sum(0).clip(1) for x in raw)
+    wanted = np.nansum(np.where(np.isnan(corrected), 0, observed), 0) * after
+    actual = np.nansum(corrected, 0) * before
+    factor = np.divide(wanted, actual, out=np.ones_like(actual), where=actual > 0)
+    return corrected * factor.clip(2 / 3, 1.5)
 
 
 def calendar_of(fields: Fields) -> tuple[Array, Array, Array]:
@@ -150,8 +160,15 @@ def debias(args: argparse.Namespace) -> None:
     given = tuple(args.transform) if len(args.transform) > 1 else args.transform[0]
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
     summaries = [Normalization.fit(each, "none", 0, shared=False) for each in sources]
-    for each, summary in zip((reference, historical, projected), summaries, strict=True):
-        summary.report(each)
+    named = reference.description.get("channels", [{}] * reference.channels)
+    limits = []
+    for channel, about in enumerate(named):
+        ranges = [(x.minimum[channel].item(), x.maximum[channel].item()) for x in summaries]
+        for each, (low, high) in zip(sources, ranges, strict=True):
+            found = f"{each.name} holds {low:g} to {high:g} in channel {channel}"
+            require(not max(high, -low) >= 1e15, f"{found}; mark missing values with NaN")
+            require(low not in FILL_VALUES, f"{found}, a fill value; mark missing values with NaN")
+        limits.append(limits_of(ranges, about))
     traces = [
         (args.trace or max(0.01 * mean, 1e-30)) if transform == "log" else None
         for transform, mean in zip(transforms, summaries[0].mean.flatten().tolist(), strict=True)
@@ -159,9 +176,12 @@ def debias(args: argparse.Namespace) -> None:
     print(f"dry below: {[trace and float(f'{trace:.3g}') for trace in traces]}")
 
     require_spared(args.output, [path for each in sources for path in each.files])
-    output = Output(args.output, projected.shape, projected.description)
+    about = {"channels": named, "sides": list(projected.grid)} | projected.description
+    output = Output(args.output, projected.shape, about, "debias")
+    require_own(args.output.with_suffix(".coords.nc"), rb"layout", "debias")
     output.create()
-    corrected = np.lib.format.open_memmap(output.partial, "r+")
+    # Through the descriptor that holds the lock: on SMB, no other could write.
+    corrected = np.memmap(output.file, np.float32, "r+", len(output.header), projected.shape)
     longest = max(map(len, (reference, historical, projected)))
     height = max(1, MOST_VALUES // (longest * reference.channels * columns))
     for top in tqdm(range(0, rows, height), "strips", disable=None):
@@ -177,11 +197,15 @@ def debias(args: argparse.Namespace) -> None:
             for channel, trace in enumerate(traces if own.any() else ()):
                 observed, past, future = (each[:, channel] for each in chosen)
                 mapped = quantile_delta_mapping(observed, past, future, trace, noise[ranked])
-                corrected[own, channel, top : top + height] = mapped[own[ranked]]
+                corrected[own, channel, top : top + height] = mapped[own[ranked]].clip(
+                    *limits[channel]
+                )
+        order_extremes(corrected[:, :, top : top + height], about["channels"], axis=1)
     corrected.flush()
     output.finish()
     coordinates = Path(projected.parts[0].paths[0]).with_suffix(".coords.nc")
     whole = len(projected.files) == 1 and open_array(projected.files[0]).shape == projected.shape
+    args.output.with_suffix(".coords.nc").unlink(missing_ok=True)
     if whole and projected.description and coordinates.exists():  # for convert.py --like
         shutil.copy(coordinates, args.output.with_suffix(".coords.nc"))
 
@@ -190,10 +214,15 @@ def read_strip(fields: Fields, strip: Array, rows: int) -> Array:
     """The series (T, C, strip, columns) of some rows of the model's grid, which has `rows`."""
     factor = fields.grid[0] // rows
     cells = [np.arange(strip[0] * factor, (strip[-1] + 1) * factor), np.arange(fields.grid[1])]
-    steps = [
-        block_means(fields.read(step, cells).numpy()[None], factor) for step in range(len(fields))
-    ]
-    return np.concatenate(steps)
+    latitudes = fields.description.get("latitudes", 0)
+    area = (
+        np.broadcast_to(np.cos(np.radians(latitudes)), fields.grid)[cells[0]] if factor > 1 else 1.0
+    )
+    series = np.empty((len(fields), fields.channels, len(strip), fields.grid[1] // factor))
+    for step in range(len(fields)):
+        x = fields.read(step, cells).numpy()
+        series[step] = block_means(x[None], factor, area)[0] if factor > 1 else x
+    return series
 
 
 def main() -> None:

@@ -236,10 +236,15 @@ def evolve(linear: Tensor, times: Array, cosmology: Cosmology) -> Iterator[tuple
 def nbody(linear: Tensor, steps: int = 10) -> dict[str, Tensor]:
     """From a = 0.1 to today."""
     side = len(linear)
-    *_, (zeldovich, displacement, _) = evolve(linear, np.linspace(0.1, 1, steps + 1), FIDUCIAL)
+    *_, (zeldovich, displacement, momentum) = evolve(
+        linear, np.linspace(0.1, 1, steps + 1), FIDUCIAL
+    )
     lattice = torch.cartesian_prod(*[torch.arange(float(side))] * 3).T
+    apparent = lattice + displacement
+    apparent[2] += momentum[2]  # today that is v / H, and the last axis is the line of sight
     return {
         "linear": linear[None],
+        "redshift_density": deposit(*cloud_in_cell(apparent, side), side)[None],
         "density": deposit(*cloud_in_cell(lattice + displacement, side), side)[None],
         "zeldovich": CELL * zeldovich.view(3, side, side, side),
         "displacement": CELL * displacement.view(3, side, side, side),
@@ -361,7 +366,7 @@ def make_cosmologies(folder: Path, seed: int, boxes: int, table: Path | None) ->
     total = sum(counts.values())
     rng = np.random.default_rng([seed, 5])
     strata = rng.permuted(np.tile(np.arange(total), (5, 1)), axis=1).T + rng.random((total, 5))
-    rows = open_table(str(table)) if table else RANGES[0] + np.ptp(RANGES, 0) * strata / total
+    rows = open_table(str(table))[0] if table else RANGES[0] + np.ptp(RANGES, 0) * strata / total
     fits = len(rows) >= total and rows.shape[1] == 5 and (rows > 0).all() and rows[:, 0].max() <= 1
     require(fits, f"--table needs {total} rows of Ωm, Ωb, h, ns and σ8")
     cosmologies = itertools.starmap(Cosmology, rows.tolist())

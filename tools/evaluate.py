@@ -25,9 +25,11 @@ import common
 from common import Array, Fields, InputError, Json, exit_on_bad_input, parse_value, require
 
 from . import convert
+from .conversion.owned import PICTURE, require_own
 from .metrics.density import score_density
+from .metrics.errors import Scores, error_means
 from .metrics.report import draw, table, to_json
-from .metrics.scoring import Options, Scores, error_means, score_channel, skill
+from .metrics.scoring import Options, score_channel, skill
 
 NETCDF = (".nc", ".nc4", ".zarr")
 SEASONS = ("DJF", "MAM", "JJA", "SON")
@@ -54,7 +56,7 @@ def open_pair(truth_source: Any, path: Path, ndim: int | None) -> tuple[Array, F
     unlike = f"{path} has shape {pred.shape}, but the truth {truth.shape}"
     require(fits, f"{unlike}; only an axis of members may differ (for 3D stacks, give --ndim 3)")
     about = common.read_description(path)
-    common.require_alike(truth.description, about, "channels", "place", "times")
+    common.require_alike(truth.description, about, "channels", "place", "times", "step")
     return pred.reshape(-1, *truth.shape), truth
 
 
@@ -91,7 +93,7 @@ def as_npy(source: Any, names: list[str] | None, output: Path) -> Any:
 
 
 def areas(choice: str | None, truth: Fields) -> Any:
-    if choice is None:
+    if choice == "equal" or (choice is None and "latitudes" not in truth.description):
         return 1.0
     if choice:
         area = np.array(common.open_array(choice), float)
@@ -146,7 +148,8 @@ def score_displacements(args: argparse.Namespace, pred: Array, truth: Fields) ->
     output = None
     if args.density_output:
         sides = [round(side * (args.mesh or truth.grid[0]) / truth.grid[0]) for side in truth.grid]
-        output = common.Output(args.density_output, (*pred.shape[:2], 1, *sides), {})
+        about = {"channels": [{"name": "density"}], "sides": sides}
+        output = common.Output(args.density_output, (*pred.shape[:2], 1, *sides), about, "evaluate")
         output.create()
     density = score_density(pred, truth, args.box_size, args.mesh, output)
     if output:
@@ -178,7 +181,11 @@ def evaluate(args: argparse.Namespace, scratch: Path) -> None:
     for path in filter(None, (args.json, args.plot, args.density_output)):
         common.require_spared(path, read)
         common.require_spared(path, common.files_in([*run, "config.json"]), "settings or a log")
-        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, mark in ((args.json, rb'\A\{\s*"members": '), (args.plot, PICTURE)):
+        if path:
+            require_own(path, mark, "evaluate")
+            path.parent.mkdir(parents=True, exist_ok=True)
+    require((args.block or 1) <= len(truth), f"--block must be at most the {len(truth)} samples")
     counts = (args.pool, args.block, args.mesh)
     require(
         all(n is None or n >= 1 for n in counts), "--pool, --block and --mesh must be at least 1"
@@ -214,7 +221,13 @@ def main() -> None:
     add("--block", type=int, help="samples in the bootstrap's runs; default: the cube root of N")
     add("--by", choices=["month", "season"], help="score each apart too")
     add("--series", action="store_true", help="undated samples follow each other in time")
-    add("--area-weights", nargs="?", const="", metavar="FILE", help="default: cos(latitude)")
+    add(
+        "--area-weights",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="or equal; default: cos(latitude)",
+    )
     add("--skip-missing", action="store_true", help="leave out cells that only the truth has")
     add("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")
     add("--periodic", action="store_true", help="take spectra without a taper")

@@ -81,10 +81,16 @@ def hold_out(config: dict[str, Any], rows: int) -> dict[str, Array]:
     time_factor = config.get("time_factor", 1)
     require(factor <= min(truth.shape[2:]), f"factor={factor} exceeds the grid {truth.shape[2:]}")
     steps = (len(truth) - 1) // time_factor * time_factor + 1
+    if config.get("time_mean"):
+        steps = len(truth) // time_factor * time_factor
+        require(steps, f"time_factor={time_factor} exceeds the {len(truth)} samples; raise --rows")
     truth = truth[:steps, :, *[slice(side - side % factor) for side in truth.shape[2:]]]
-    coarse = block_means(truth[::time_factor], factor)
+    observed = truth[::time_factor]
+    if config.get("time_mean"):
+        observed = truth.reshape(-1, time_factor, *truth.shape[1:]).mean(1)
+    coarse = block_means(observed, factor)
     wraps = common.one_each(config["periodic"], config["ndim"], "periodic", "one for each axis")
-    baseline = interpolate(coarse, factor, time_factor, wraps)
+    baseline = interpolate(coarse, factor, time_factor, wraps, config.get("time_mean", False))
     return with_parameters({"truth": truth, "input": coarse, "interpolation": baseline})
 
 

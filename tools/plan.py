@@ -2,7 +2,7 @@
 
     python tools/plan.py NAME [predict] [key=value ...]
 
-It prints what run.sh needs to know, one thing to a line.
+It prints what run.sh needs to know, each thing ended by a NUL, which no name or path can hold.
 """
 
 import contextlib
@@ -38,34 +38,43 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     experiment = common.read_json(Path("config.json")).get(name)
     path = str(experiment.get("script", DEMO)) if isinstance(experiment, dict) else DEMO
     script = import_script(path)
-    sys.argv = [path, "--experiment", name, *words]
+    sys.argv = [path, f"--experiment={name}", *words]
     keys = (script.MODEL_KEYS, script.DATA_KEYS)
     command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, *keys)
     latest = common.expand(cfg.run_dir) / "checkpoint.pt"
     if command == "train" and latest.exists():
-        cfg = cfg.over(common.load_checkpoint(latest, script.SCRIPT)["config"], (), "", "")
+        saved = common.load_checkpoint(latest, script.SCRIPT, script.PROGRAM)
+        cfg = cfg.over(saved["config"], (), "", "")
 
-    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-    nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    ranks = 0 if cfg.device == "cpu" else torch.cuda.device_count()
+    if command == "train" and cfg.batch_size != common.AUTO:
+        ranks = min(ranks, cfg.batch_size // int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
     unpaired = script.SCRIPT == "train_gan.py"
     noiseless = script.SCRIPT == "train_fields.py" and not cfg.noisy
     sources = json.dumps(cfg.sensors if unpaired else cfg.train_data)
+    demo = 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources)
+    demo = 3 if "data/demo/cosmo/train_redshift" in str(getattr(cfg, "train_input", "")) else demo
     scoring = f"--ndim {cfg.ndim}"
-    if all(cfg.wraps):
+    if cfg.periodic != common.AUTO and all(cfg.wraps):
         scoring += " --periodic"
     if re.search("data/demo/cosmo.*/train_displacement", sources):
         scoring += " --box-size 250"
     return {
-        "script": path,
-        "run_dir": common.expand(cfg.run_dir),
-        "output": common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy"),
+        "script": as_operand(path),
+        "run_dir": as_operand(cfg.run_dir),
+        "output": as_operand(cfg.output or f"{cfg.run_dir}/prediction.npy"),
         "members": cfg.members or (1 if noiseless else 4),
-        "ranks": (min(gpus, cfg.batch_size // nodes) if command == "train" else gpus) or 1,
-        "demo": 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources),
+        "ranks": ranks or 1,
+        "demo": demo,
         "scored": int("valid_data" in sources if unpaired else cfg.valid_data is not None),
         "unpaired": int(unpaired),
         "scoring": scoring,
     }
+
+
+def as_operand(path: str) -> str:
+    """So that no command takes it for an option."""
+    return f"./{path}" if path.startswith("-") else str(common.expand(path))
 
 
 def main() -> None:
@@ -73,7 +82,7 @@ def main() -> None:
     with common.exit_on_bad_input(), contextlib.redirect_stdout(io.StringIO()):
         common.require(sys.argv[1:], "give the name of an experiment in config.json")
         facts = plan(sys.argv[1], sys.argv[2:])
-    print(*facts.values(), sep="\n")
+    print(*facts.values(), sep="\0", end="\0")
 
 
 if __name__ == "__main__":

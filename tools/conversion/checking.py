@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 
 import numpy as np
 
@@ -10,6 +11,27 @@ from common import Array, Fields, Normalization, require
 
 FILL_VALUES: tuple[float, ...] = (-999, -999.9, -9999, -99999, -32767, -32768, 32767, 65535)
 FILL_VALUES += (1e20, -1e30, 9.969209968386869e36)
+
+
+def marker_in(x: Array) -> float | None:
+    """A usual mark of missing values, such as -99.9 or 9999, that lies far from all the others."""
+    for extreme, sign in ((np.fmin, -1), (np.fmax, 1)):
+        value = float(extreme.reduce(x, None))
+        size = sign * value
+        usual = re.fullmatch(r"(9{3,}|8{4})(\.9+)?|3276[78]|65535", f"{size:.6g}") or size >= 1e15
+        if usual or (sign < 0 and re.fullmatch(r"99(\.9+)?", f"{size:.6g}")):
+            others = sign * x[(x != value) & ~np.isnan(x)]
+            if (others.max() < size / 2) if others.size else sign < 0:
+                return value
+    return None
+
+
+def is_running_total(x: Array) -> bool:
+    """Whether, from most steps of (T, ...) to the next, some cells grow and none shrinks."""
+    changes = np.nan_to_num(np.diff(abs(x), axis=0)).reshape(len(x) - 1, -1)
+    rounding = 1e-3 * np.nanmax(abs(x), initial=0)
+    changes = changes[(abs(changes) > rounding).any(1)]
+    return bool(len(changes) and (changes >= -rounding).all(1).mean() > 0.6)
 
 
 def jumps(means: Array, spreads: Array) -> list[int]:

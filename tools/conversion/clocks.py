@@ -85,7 +85,12 @@ def decode_times(dataset: xr.Dataset, where: object, calendar: str | None) -> xr
     if "Times" in dataset and dataset["Times"].dtype.kind in "SU":  # WRF
         dates = from_text(dataset["Times"].values.astype(str))
         return dataset.assign_coords({dataset["Times"].dims[0]: dates}).drop_vars("Times")
-    for name, clock in list(dataset.coords.items()):
+    raw = dataset
+    all_bounds = [x.encoding.get("bounds", x.attrs.get("bounds")) for x in raw.variables.values()]
+    for name, x in raw.data_vars.items():  # dates that no variable names as its coordinate
+        if x.ndim < 2 and re.search(r"\bsince \d", str(x.attrs.get("units"))):
+            dataset = dataset.set_coords(name)
+    for name, clock in [each for each in dataset.coords.items() if each[0] not in all_bounds]:
         if clock.dtype.kind in "SUO" and clock.ndim == 1 and clock.size:
             texts = clock.values.astype(str)
             fresh = not hasattr(clock.values[0], "calendar")
@@ -100,7 +105,7 @@ def decode_times(dataset: xr.Dataset, where: object, calendar: str | None) -> xr
             dates = decode(clock.values, units, own)
             bounds = clock.encoding.get("bounds", clock.attrs.get("bounds"))
             if bounds in dataset.variables and clock.ndim == 1:
-                start, end = np.sort(decode(dataset[bounds].values, units, own)).T
+                start, end = np.sort(decode(raw[bounds].values, units, own)).T
                 long = end - start >= datetime.timedelta(days=1)
                 dates = np.where(long & (dates == end), start + (end - start) / 2, dates)
         except (ValueError, OverflowError) as error:

@@ -1,5 +1,6 @@
 """What goes beside NAME.npy: NAME.about.json for any reader, NAME.coords.nc for the way back."""
 
+import datetime
 import json
 from typing import Any
 
@@ -71,6 +72,9 @@ def describe_times(times: Array, step: float | None) -> Json:
     if clocks.is_dated(times):
         description |= {"times": clocks.labels(times, step), "step": step}
         description["calendar"] = times[0].calendar
+        last = times[-1].replace(day=15) if len(description["times"][0]) == 7 else times[-1]
+        following = last + datetime.timedelta(seconds=step or 0)
+        description["next"] = following.isoformat()[: len(description["times"][0])]
     return description
 
 
@@ -100,6 +104,7 @@ def describe_channels(described: Dataset) -> list[Json]:
         about = {key: str(variable.attrs[key]) for key in keys if key in variable.attrs}
         if "units" in about:
             about["si"] = quantities.in_si(about["units"])
+            about["si_of"] = about["units"]  # which shows if the units are edited later
         for index in np.ndindex(variable.shape):
             levels = [
                 variable[dim].values[at] for dim, at in zip(variable.dims, index, strict=True)

@@ -15,9 +15,10 @@ import xarray as xr
 from xarray import Dataset
 
 import common
-from common import Array, Json, require
+from common import Array, InputError, Json, require
 
-from .describing import plain
+from . import quantities
+from .describing import describe_channels, describe_grid, plain
 from .grids import fine_centres, linear
 from .reading import TIFF, kind_of
 
@@ -69,18 +70,39 @@ def refined(
     return Dataset(coords=coords, attrs={"Conventions": "CF-1.8"})
 
 
-def variables_of(about: Json, like: Json, described: Dataset, count: int) -> Any:
+def essentials(channels: list[Json]) -> list[tuple[object, ...]]:
+    return [(each.get("name"), each.get("units"), each.get("long_name")) for each in channels]
+
+
+def require_fitting(described: Dataset, template: Json, sidecar: Path) -> None:
+    """The coordinates must be those of the array's own description, which the array vouches for."""
+    unlike = f"{sidecar} does not fit its array or its description; convert the data again"
+    sides = json.loads(described.attrs["layout"])["grid"]
+    coords = {k: c for k, c in described.coords.items() if set(c.dims) <= set(sides)}
+    grid = xr.DataArray(np.broadcast_to(0, [*sides.values()]), coords, [*sides])
+    grid.encoding["grid"] = [*sides]
+    own = describe_grid(grid) | {"file": str(sidecar)}
+    require(own["sides"] == template.get("sides"), unlike)
+    if described["time"].dtype.kind == "O":
+        own["times"] = [date.isoformat() for date in described["time"].values]
+    require(len(own.get("times", ())) == len(template.get("times", ())), unlike)
+    common.require_alike(own, template, "place", "times")
+
+
+def variables_of(about: Json, described: Dataset, count: int) -> Any:
     """Each variable's other axes and attributes: the prediction's own, or else those of --like."""
     names = json.loads(described.attrs["layout"])["names"]
     theirs = {name: (described[name].dims, plain(described[name].attrs)) for name in names}
     channels = about.get("channels", [{}] * count)
-    alike = not any(channels) or channels == like.get("channels")
+    alike = not any(channels) or essentials(channels) == essentials(describe_channels(described))
     if alike and count == sum(described[name].size for name in names):
         return theirs
     mapping = {k: v for k, v in theirs[names[0]][1].items() if k == "grid_mapping"}
     own = [channel.get("name", f"channel_{index}") for index, channel in enumerate(channels)]
     own = own if len(set(own)) == count else [f"{name}_{at}" for at, name in enumerate(own)]
-    attrs = [{k: v for k, v in each.items() if k not in ("name", "si")} for each in channels]
+    attrs = [
+        {k: v for k, v in each.items() if k not in ("name", "si", "si_of")} for each in channels
+    ]
     return {name: ((), each | mapping) for name, each in zip(own, attrs, strict=True)}
 
 
@@ -120,20 +142,40 @@ def write_netcdf(path: Path, x: Array, coordinates: Dataset, variables: Any, sid
     partial.replace(path)
 
 
+def projection_and_unit(attrs: dict[str, Any], units: str | None) -> tuple[Any, float]:
+    """A CF grid mapping as pyproj's CRS, and how many of its units one of the axes' is."""
+    from_cf = importlib.import_module("pyproj").CRS.from_cf
+    if not (units and from_cf(attrs).is_projected):
+        return from_cf(attrs), 1.0
+    if quantities.of_one_kind(units, "rad") and "perspective_point_height" in attrs:  # scan angles
+        metres = (
+            quantities.convert(np.ones(()), units, "rad", "x") * attrs["perspective_point_height"]
+        )
+    else:
+        metres = quantities.convert(np.ones(()), units, "m", "the grid's x")
+    shifts = {
+        key: attrs[key] * metres for key in ("false_easting", "false_northing") if key in attrs
+    }
+    crs = from_cf(attrs | shifts)  # CF gives those in the axes' units
+    return crs, float(metres) / crs.axis_info[0].unit_conversion_factor
+
+
 def write_geotiffs(path: Path, x: Array, coordinates: Dataset, variables: Any, sides: Any) -> None:
     """A file for each sample and member, numbered if there are several."""
     importlib.import_module("rioxarray")
+    rasterio = importlib.import_module("rasterio")
     placed = len(sides) == 2 and all(dim in coordinates for dim in sides)
     steps = [np.diff(coordinates[dim]) for dim in sides if placed]
     even = placed and all(np.allclose(step, step[0], rtol=1e-2) for step in steps)
     require(even, "a GeoTIFF needs a 2D grid with evenly spaced coordinates; write .nc instead")
     north, east = sides
     mapping = next(iter(variables.values()))[1].get("grid_mapping")
-    crs = "EPSG:4326"
-    if mapping:
-        crs = importlib.import_module("pyproj").CRS.from_cf(coordinates[mapping].attrs).to_wkt()
     degrees = kind_of(coordinates[north], north) == "latitude"
     require(mapping or degrees, "the file of --like names no projection; write .nc instead")
+    upright = kind_of(coordinates[east], east) not in ("latitude", "Y")
+    require(upright, "a GeoTIFF has rows of one northing, unlike this grid; write .nc instead")
+    attrs = dict(coordinates[mapping].attrs) if mapping else {"crs_wkt": "EPSG:4326"}
+    crs, scale = projection_and_unit(attrs, coordinates[east].attrs.get("units"))
     indices = list(np.ndindex(x.shape[:-3]))
     names = [
         path.stem + "".join(f"_{at:04d}" for at in index if len(indices) > 1) for index in indices
@@ -141,13 +183,19 @@ def write_geotiffs(path: Path, x: Array, coordinates: Dataset, variables: Any, s
     for own in map(path.with_stem, names):
         require(not own.exists(), f"{own} exists; remove it, or choose another name")
     for index, own in zip(indices, map(path.with_stem, names), strict=True):
-        axes = {"y": coordinates[north].values, "x": coordinates[east].values}
+        axes = {"y": scale * coordinates[north].values, "x": scale * coordinates[east].values}
         scene = xr.DataArray(np.array(x[index], np.float32), axes, ("band", "y", "x"))
         if len(variables) == len(scene):
             scene.attrs["long_name"] = tuple(variables)
         scene = scene.rio.write_crs(crs).rio.write_nodata(np.nan)
         partial = own.with_name(own.name + ".partial")
-        scene.rio.to_raster(partial, driver="GTiff", tags=coordinates.attrs, compress="deflate")
+        with rasterio.Env(GDAL_PAM_ENABLED="NO"):  # or what a TIFF cannot hold goes beside it
+            scene.rio.to_raster(partial, driver="GTiff", tags=coordinates.attrs, compress="deflate")
+            with rasterio.open(partial) as file:
+                kept = file.crs and (file.crs.is_projected or not crs.is_derived)
+        if not kept:
+            partial.unlink()
+            raise InputError("a GeoTIFF cannot hold this projection; write .nc instead")
         partial.replace(own)
 
 
@@ -163,23 +211,30 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
     coder = xr.coders.CFDatetimeCoder(use_cftime=True)
     described = xr.load_dataset(sidecar, decode_times=coder, decode_timedelta=False)
     coarse = json.loads(described.attrs["layout"])["grid"]
+    require_fitting(described, template, sidecar)
     steps = described.sizes["time"]
     unlike = f"{source} has the shape {x.shape}, which is no refinement of {like}'s"
     unlike += f" {steps} samples on {tuple(coarse.values())}"
     require(x.ndim - len(coarse) in (2, 3), unlike)
     count, channels, *grid = x.shape[-2 - len(coarse) :]
-    time_factor = max((count - 1) // max(steps - 1, 1), 1)
+    means = bool(about.get("time_mean"))  # then the last date has its whole span too
+    time_factor = max(count // steps if means else (count - 1) // max(steps - 1, 1), 1)
     sides = dict(zip(coarse, grid, strict=True))
     factors = {dim: sides[dim] // coarse[dim] for dim in sides}
     whole = all(sides[dim] == coarse[dim] * factors[dim] for dim in sides)
-    require(whole and count == (steps - 1) * time_factor + 1, unlike)
+    require(whole and count == (steps - 1) * time_factor + (time_factor if means else 1), unlike)
     observed = about and about | {"times": about.get("times", [])[::time_factor]}
     common.require_alike(observed, template, "place", "times")
     common.require_space(path, 4 * x.size)
 
     coordinates = refined(described, factors, time_factor, about.get("alignment") == "corner")
+    if means and about.get("step"):  # a day's mean begins at midnight, wherever it is stamped
+        first = described["time"].values[0]
+        first = first.replace(hour=0, minute=0) if len(about["times"][0]) == 10 else first
+        times = first + np.arange(count) * datetime.timedelta(seconds=about["step"])
+        coordinates["time"] = ("time", times, described["time"].attrs)
     coordinates.attrs |= provenance(about)
-    variables = variables_of(about, template, described, channels)
+    variables = variables_of(about, described, channels)
     used = {"time", *sides, *(dim for others, _ in variables.values() for dim in others)}
     coordinates = coordinates.drop_dims([dim for dim in coordinates.dims if dim not in used])
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,14 @@ import common
 from common import Array, require
 
 from . import clocks, quantities, regridding
-from .checking import jumps
+from .checking import is_running_total, jumps
 from .describing import describe, describe_channels, describe_grid, describe_times
 from .joining import find_steps, in_order_of, read_in, require_one_grid, same_grid, units_of
+from .owned import require_own
 from .reading import Step, arrange, open_variables
 
+ACCUMULATED = r"(?i)ccum|cumulat|integral_of|: sum"
+MOST_NEIGHBOURS = 64
 BLOCK = 2**18  # values of one variable that are read and regridded at once
 
 
@@ -30,10 +34,11 @@ class Series:
     regrid: regridding.Regridder
 
     def read(self, rows: Array, args: argparse.Namespace) -> Array:
-        stack = [read_in(self.steps[row], self.units, args) for row in rows]
+        files = itertools.groupby((self.steps[row] for row in rows), lambda step: id(step.variable))
+        stacks = [read_in(list(steps), self.units, args) for _, steps in files]
         name = self.steps[0].variable.name
-        require(len({x.shape for x in stack}) == 1, f"{name} changes its levels from file to file")
-        return self.regrid(np.stack(stack))
+        require(len({x.shape[1:] for x in stacks}) == 1, f"{name} changes its levels between files")
+        return self.regrid(np.concatenate(stacks))
 
 
 def open_target(args: argparse.Namespace) -> DataArray:
@@ -114,8 +119,19 @@ def gather(args: argparse.Namespace) -> tuple[dict[str, Series], Array, DataArra
         first = own[0].variable
         units = units_of(first, args)
         require(units or name not in wanted, f"--to-units: {name} has no units; give --units")
-        conserve = args.method == "conservative" if args.method else quantities.is_flux(first.attrs)
+        nature = quantities.nature(first.attrs)
+        conserve = args.method == "conservative" if args.method else nature == "flux"
         regrid = regridding.regridder(first, fine, args.coarsen, conserve)
+        if args.coarsen > 1 or not same_grid(first, fine):
+            regrid = regridding.by_nature(regrid, nature)
+        if (
+            len(own) > 1
+            and re.search(ACCUMULATED, str([*first.attrs.values()]))
+            and not args.totals
+        ):
+            start = np.concatenate([read_in([step], units, args) for step in own[:25]])
+            fix = "take its differences first, as `cdo deltat` does, or keep it with --totals"
+            require(not is_running_total(start), f"{name} accumulates from step to step; {fix}")
         if not same_grid(first, fine) and len(first.encoding["grid"]) > 1:
             print(f"{name}: regridded {'conservatively' if conserve else 'bilinearly'}")
         series[name] = Series(own, wanted.get(name, units), regrid)
@@ -141,10 +157,12 @@ def write_series(
     depth = max(BLOCK // max(size, math.prod(output.shape[2:])), 1)
     summaries = np.full((3, len(rows)), np.nan)
     for top in common.progress_bar(name, range(0, len(rows), depth)):
-        for index, x in enumerate(series.read(rows[top : top + depth], args), top):
+        stack = series.read(rows[top : top + depth], args)
+        for index, x in enumerate(stack, top):
             output.write(index, x, (start, *[0] * (x.ndim - 1)))
-            if (known := x[np.isfinite(x)]).size:
-                summaries[:, index] = known.mean(), known.std(), known.min()
+        known = np.ma.masked_invalid(stack.reshape(len(stack), -1))
+        found = [known.mean(1), known.std(1), known.min(1)]
+        summaries[:, top : top + depth] = np.ma.stack(found).filled(np.nan)
     means, spreads, lowest = summaries
     if np.isnan(means).all():
         clocks.warn(f"{name} has no value; check its valid range, --missing and the grid")
@@ -160,7 +178,7 @@ def write_series(
 
 def write_calendar(path: Path, features: dict[str, Array], rows: Array, dates: common.Json) -> None:
     description = dates | {"channels": [{"name": name} for name in features], "sides": [1]}
-    output = common.Output(path, (len(rows), len(features)), description)
+    output = common.Output(path, (len(rows), len(features)), description, "convert")
     output.create()
     output.write(0, np.column_stack(list(features.values()))[rows])
     output.finish()
@@ -181,18 +199,20 @@ def calendar_alone(args: argparse.Namespace) -> None:
 
 def to_npy(args: argparse.Namespace) -> None:
     require(args.output, "give --output FILE.npy, or with --split a folder")
-    require(args.coarsen >= 1 and args.neighbours >= 0, "--coarsen starts at 1, --neighbours at 0")
+    require(args.coarsen >= 1, "--coarsen must be at least 1")
+    require(0 <= args.neighbours <= MOST_NEIGHBOURS, f"--neighbours is from 0 to {MOST_NEIGHBOURS}")
     require(args.calendar or not args.drift, "--drift goes with --calendar")
     series, times, grid = gather(args)
-    splits = {args.output: np.arange(len(times))}
-    if args.split:
-        named = [each.partition("=") for each in args.split]
-        splits = {args.output / f"{n}.npy": clocks.choose_rows(times, span) for n, _, span in named}
+    splits = {} if args.split else {args.output: np.arange(len(times))}
+    for name, _, span in (each.partition("=") for each in args.split or ()):
+        path = args.output / f"{name}.npy"  # a name may have several periods
+        rows = clocks.choose_rows(times, span)
+        splits[path] = np.union1d(splits.get(path, rows), rows)
     for (a, rows), (b, others) in itertools.combinations(splits.items(), 2):
         if shared := len(np.intersect1d(rows, others)):
             clocks.warn(f"{a} and {b} share {shared} samples")
     for path in splits:
-        common.require_spared(path.with_suffix(".coords.nc"), list(map(str, args.files)))
+        require_own(path.with_suffix(".coords.nc"), rb"layout", "convert")
     features = clocks.calendar_features(times, args.drift) if args.calendar else {}
     counts = [each.read(np.arange(1), args).shape[1] for each in series.values()]
     starts = np.cumsum([0, *counts]).tolist()
@@ -208,7 +228,7 @@ def to_npy(args: argparse.Namespace) -> None:
         described = describe(steps, times[rows], units, grid)
         dates = describe_times(times[rows], step)
         description = {"channels": describe_channels(described)} | describe_grid(grid) | dates
-        output = common.Output(path, (len(rows), starts[-1], *grid.shape), description)
+        output = common.Output(path, (len(rows), starts[-1], *grid.shape), description, "convert")
         output.create()
         for (name, each), start in zip(series.items(), starts, strict=False):
             write_series(output, name, each, start, rows, args)

@@ -11,9 +11,10 @@ from xarray import DataArray
 from common import Array, InputError, require
 
 from . import clocks, quantities
-from .reading import Step, axis_of, positions, read_step
+from .reading import Step, axis_of, positions, read_steps
 
-FREE_LABELS = ("expver", "step", "spatial_ref")  # coordinates that may differ from file to file
+# Coordinates that may differ from file to file.
+FREE_LABELS = ("expver", "step", "spatial_ref", "band_scale", "band_offset")
 
 
 def same_values(a: Array, b: Array, circular: bool = False) -> bool:
@@ -134,7 +135,7 @@ def find_steps(
         first, *again = (step for _, step in group)
         for step in again:
             a, b = (
-                read_in(each, first.variable.attrs.get("units"), args) for each in (first, step)
+                read_in([each], first.variable.attrs.get("units"), args) for each in (first, step)
             )
             if a.shape != b.shape or not np.allclose(a, b, 1e-5, 0, equal_nan=True):
                 files = " and ".join(
@@ -152,9 +153,15 @@ def units_of(variable: DataArray, args: argparse.Namespace) -> str | None:
     return getattr(args, "units", None) or (variable.attrs.get("units") if kept else None)
 
 
-def read_in(step: Step, units: str | None, args: argparse.Namespace) -> Array:
-    """`read_step`, converted to the `units` if both they and the step's own are known."""
-    x = read_step(step, args)
-    own = units_of(step.variable, args)
-    where = f"{step.variable.name} in {step.variable.encoding.get('path')}"
-    return quantities.convert(x, str(own), str(units), where) if own and units else x
+def read_in(steps: list[Step], units: str | None, args: argparse.Namespace) -> Array:
+    """`read_steps`, converted to the `units` if both they and the steps' own are known."""
+    x = read_steps(steps, args)
+    own = units_of(steps[0].variable, args)
+    if not (own and units) or own == units:
+        return x
+    where = f"{steps[0].variable.name} in {steps[0].variable.encoding.get('path')}"
+    pairs = [tuple(quantities.on_the_calendar(str(u), s.when) for u in (own, units)) for s in steps]
+    for old, new in set(pairs):
+        rows = [pair == (old, new) for pair in pairs]
+        x[rows] = quantities.convert(x[rows], old, new, where)
+    return x

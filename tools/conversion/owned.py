@@ -1,6 +1,8 @@
-"""For tools that choose their files' names themselves: replace only what they wrote before."""
+"""The tools replace only what they could have written."""
 
 import json
+import mmap
+import re
 import zlib
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from common import Array, open_array, read_json, require
 
+PICTURE = rb"Matplotlib v"  # the mark of its files
 RECORD = ".written.json"  # in each folder: the names and checksums of the arrays written there
 
 
@@ -32,3 +35,11 @@ def save_arrays(folder: Path, arrays: dict[str, Array]) -> None:
         record[name] = checksum(array)
         path.write_text(json.dumps(record))
         print(f"wrote {folder / name} {array.shape}")
+
+
+def require_own(path: Path, mark: bytes, writer: str) -> None:
+    """Refuse to replace a file unless it holds the `mark`, a pattern, of what `writer` writes."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            ours = bool(re.search(mark, content))
+        require(ours, f"{path} is not what {writer} wrote; remove it, or choose another name")

@@ -7,9 +7,10 @@ from typing import Any
 import cf_units
 import numpy as np
 
-from common import Array, InputError
+from common import Array, InputError, require
 
 WATER = cf_units.Unit("1000 kg m-3")
+MONTHS_OR_YEARS = r"\b(mon(ths?)?|years?|yr)\b"
 TRACE = {"mm": 1e-3, "mm/day": 1e-3}  # less rain than this, below 0, is rounding
 
 
@@ -39,8 +40,26 @@ def _like(old: str, new: str) -> Any:
     """The unit `old`, in a form that converts to `new`, if there is one."""
     if parse(old) is None or parse(new) is None:
         return None
-    forms = [parse(old)] if "lg(" in in_si(old) else [parse(old) * WATER**n for n in (-1, 1)]
-    return next((form for form in (parse(old), *forms) if form.is_convertible(parse(new))), None)
+    forms = [parse(old)]
+    for water, power in {"kg m-2": -1, "kg m-2 s-1": -1, "m": 1, "m s-1": 1}.items():
+        if "lg(" not in in_si(old) and parse(old).is_convertible(water):
+            forms.append(parse(old) * WATER**power)
+    for form in forms:  # UDUNITS also converts a unit to its reciprocal
+        if form.is_convertible(parse(new)) and form.convert(2.0, parse(new)) > form.convert(
+            1.0, parse(new)
+        ):
+            return form
+    return None
+
+
+def on_the_calendar(units: str, when: Any) -> str:
+    """With a month or a year as long as the one that holds `when`. UDUNITS takes their mean."""
+    if not re.search(MONTHS_OR_YEARS, units):
+        return units
+    require(hasattr(when, "calendar"), f"'{units}' needs dates, as months and years vary in length")
+    start = when.replace(month=1, day=1)
+    days = {"m": when.daysinmonth, "y": (start.replace(year=when.year + 1) - start).days}
+    return re.sub(MONTHS_OR_YEARS, lambda word: f"({days[word[0][0]]} day)", units)
 
 
 def of_one_kind(old: str, new: str) -> bool:
@@ -67,11 +86,24 @@ def without_negative_traces(x: Array, attrs: dict[str, Any]) -> Array:
     return x
 
 
-def is_flux(attrs: dict[str, Any]) -> bool:
-    """Whether a variable is an amount or a rate for each unit of area, whose total must be kept."""
-    unit = parse(str(attrs.get("units", "")))
-    names = f"{attrs.get('standard_name')} {attrs.get('long_name')}".lower()
-    named = any(word in names for word in ("precipitation", "rain", "snowfall", "flux", "runoff"))
+def nature(attrs: dict[str, Any]) -> str:
+    """How to average a variable: as a "class", a "direction", a "flux" or a "state".
+
+    A flux is an amount or a rate for each unit of area, whose total must be kept.
+    """
+    units = str(attrs.get("units", ""))
+    names = f"{attrs.get('standard_name')} {attrs.get('long_name')}".lower().replace("_", " ")
+    classes = r"area type|soil type|land cover|binary mask|code table"
+    if {"flag_values", "flag_masks"} & attrs.keys() or re.search(
+        classes, f"{names} {units.lower()}"
+    ):
+        return "class"
+    if re.fullmatch(r"(?i)deg(ree)?s?([ _](true|t))?", units) and re.search(
+        "direction|azimuth", names
+    ):
+        return "direction"
+    named = re.search(r"precipitation|\brain|snowfall|flux|runoff", names)
     per_area = ("kg m-2 s-1", "kg m-2", "W m-2", "J m-2")
-    slow = in_si(str(attrs.get("units"))) in map(in_si, ("mm/day", "mm/h"))  # unlike a wind
-    return named or slow or (unit is not None and any(map(unit.is_convertible, per_area)))
+    slow = in_si(units) in map(in_si, ("mm/day", "mm/h"))  # unlike a wind
+    by_area = parse(units) is not None and any(map(parse(units).is_convertible, per_area))
+    return "flux" if named or slow or by_area else "state"

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from xarray import DataArray, Dataset
 from common import Array, InputError, require
 
 from . import clocks, quantities, stations
+from .checking import marker_in
 
 UNWRITTEN = 9.969209968386869e36  # NetCDF's own fill value, which needs no attribute
 AXES: dict[str, tuple[str, ...]] = {
@@ -27,22 +29,41 @@ NOT_SPACE = (*MEMBERS, "expver", "step", "lead_time", "band", "channel", "month"
 TIFF = (".tif", ".tiff")
 
 
+def _open_scene(path: Path) -> Dataset:
+    """Each band keeps its own packing, and a turned scene gets the place of each cell."""
+    with importlib.import_module("rasterio").open(path) as file:
+        packing = {"band_scale": ("band", [*file.scales]), "band_offset": ("band", [*file.offsets])}
+        transform = file.transform
+    scene = importlib.import_module("rioxarray").open_rasterio(path, masked=True, cache=False)
+    for key in ("long_name", "scale_factor", "add_offset", "scales", "offsets"):  # of each band
+        scene.attrs.pop(key, None)
+    if not transform.is_rectilinear or transform.b:
+        centres = np.meshgrid(*(np.arange(scene.sizes[dim]) + 0.5 for dim in "xy"))
+        scene = scene.drop_vars(["x", "y", "xc", "yc"], errors="ignore")
+        for axis, values in zip("xy", transform * tuple(centres), strict=True):
+            attrs = {"standard_name": f"projection_{axis}_coordinate"}
+            scene.coords[f"{axis}c"] = (("y", "x"), values, attrs)
+    return Dataset({"bands": scene.assign_coords(packing)})
+
+
 def _open_groups(path: Path) -> dict[str, Dataset]:
-    options: dict[str, Any] = {"cache": False, "decode_times": False, "decode_timedelta": False}
+    options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False}
     if path.suffix.lower() in TIFF:
-        scene = importlib.import_module("rioxarray").open_rasterio(
-            path, mask_and_scale=True, cache=False
-        )
-        scene.attrs.pop("long_name", None)  # one for each band
-        return {"": scene.to_dataset(name="bands")}
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(4) == b"GRIB":
-                cfgrib = importlib.import_module("cfgrib")
-                parts = cfgrib.open_datasets(path, backend_kwargs={"indexpath": ""}, **options)
-                return _name_grib_parts(parts)
-    engine = "zarr" if path.is_dir() else "netcdf4"
-    return xr.open_groups(path, engine=engine, decode_coords="all", **options)
+        return {"": _open_scene(path)}
+    if path.is_dir():
+        groups = xr.open_groups(path, engine="zarr", decode_cf=False, cache=False)
+        version_2 = not (path / "zarr.json").exists()  # which has a fill of 0 unless told
+        for dataset in groups.values():
+            for variable in dataset.variables.values():
+                if version_2 and variable.attrs.get("_FillValue") == 0:
+                    del variable.attrs["_FillValue"]
+        return {k: xr.decode_cf(x, decode_coords="all", **options) for k, x in groups.items()}
+    with path.open("rb") as file:
+        if re.match(rb"(?!CDF|\x89HDF)[\0-\x7f]*?GRIB", file.read(512)):  # maybe after a bulletin
+            cfgrib = importlib.import_module("cfgrib")
+            options["backend_kwargs"] = {"indexpath": ""}
+            return _name_grib_parts(cfgrib.open_datasets(path, cache=False, **options))
+    return xr.open_groups(path, engine="netcdf4", decode_coords="all", cache=False, **options)
 
 
 def _name_grib_parts(parts: list[Dataset]) -> dict[str, Dataset]:
@@ -53,8 +74,6 @@ def _name_grib_parts(parts: list[Dataset]) -> dict[str, Dataset]:
         for name, variable in part.data_vars.items():
             level = variable.attrs["GRIB_typeOfLevel"] if names.count(name) > 1 else ""
             groups[f"{level}#{index}{name}"] = part[[name]]
-            if variable.attrs.get("GRIB_stepType") == "accum" and variable["step"].size > 1:
-                clocks.warn(f"{name} accumulates, perhaps over the whole forecast so far")
     return groups
 
 
@@ -89,6 +108,11 @@ def open_variables(path: Path, calendar: str | None = None) -> dict[str, DataArr
         for name, variable in dataset.data_vars.items():
             variable = _with_coordinates(variable, above[::-1])
             variable.encoding["path"] = str(path)
+            mappings = re.findall(r"(\w+): *(\w+)", variable.encoding.get("grid_mapping", ""))
+            if mappings:  # CF's long form, "crs: x y"; that of the grid's own axes goes first
+                variable.encoding["grid_mapping"] = min(
+                    mappings, key=lambda m: m[1] not in variable.dims
+                )[0]
             variables[f"{group.partition('#')[0]}/{name}".lstrip("/")] = variable
     return variables
 
@@ -186,9 +210,15 @@ def arrange(variable: DataArray, args: argparse.Namespace) -> DataArray:
     variable = variable if args.time else _follow_valid_time(variable)
     names = dict.fromkeys([*variable.dims, *variable.coords])
     times = [n for n in names if n == args.time or (not args.time and axis_of(variable, n) == "T")]
-    for name in times:  # dates along an axis of another name
-        if variable[name].ndim == 1 and not {*times} & {*variable.dims} & {*variable.coords}:
-            variable = variable.swap_dims({variable[name].dims[0]: name})
+    times.sort(key=lambda name: variable[name].attrs.get("standard_name", "time") != "time")
+    times.sort(key=lambda name: not clocks.is_dated(variable[name]))  # dates go before a counter
+    for name in [name for name in times if name not in variable.dims and variable[name].ndim]:
+        dims = variable[name].dims
+        in_space = variable.ndim == 2 or axis_of(variable, dims[0]) in ("X", "Y")
+        if in_space:  # a time for each scan line: the scene has its first
+            variable = variable.assign_coords({name: ((), variable[name].values.min())})
+        elif len(dims) == 1 and name == times[0]:  # dates along an axis of another name
+            variable = variable.swap_dims({dims[0]: name}).drop_vars(dims[0], errors="ignore")
     time = [name for name in times if name in variable.dims][:1]
     lone = [d for d, n in variable.sizes.items() if n == 1 and d not in (*time, "station")]
     variable = variable.squeeze(lone)
@@ -243,11 +273,26 @@ def _mask(x: Array, variable: DataArray, missing: list[float]) -> Array:
     return np.where(bad, np.nan, x)
 
 
-def read_step(step: Step, args: argparse.Namespace) -> Array:
-    """(channels, *grid), in physical units."""
-    variable = step.variable
-    x = (variable.variable if step.position is None else variable.variable[step.position]).values
+def read_steps(steps: list[Step], args: argparse.Namespace) -> Array:
+    """(steps, channels, *grid), in physical units, of steps that share their file."""
+    variable = steps[0].variable
+    if steps[0].position is None:
+        x = np.stack([variable.values] * len(steps))
+    else:
+        positions, order = np.unique([step.position or 0 for step in steps], return_inverse=True)
+        unbroken = np.ptp(positions) < len(positions)
+        x = variable.variable[
+            slice(positions[0], positions[-1] + 1) if unbroken else positions
+        ].values[order]
     require(x.dtype.kind in "biuf", f"{variable.name} holds {x.dtype}, not real numbers")
     x = _mask(x.astype(np.float64), variable, args.missing)
+    if (marker := marker_in(x)) is not None and quantities.nature(variable.attrs) != "class":
+        found = f"{variable.name} in {variable.encoding.get('path')} holds {marker:g}"
+        raise InputError(f"{found}, which looks like a fill value; give --missing={marker:.9g}")
+    if "band_scale" in variable.coords:
+        scale, offset = (
+            variable[key].values[..., None, None] for key in ("band_scale", "band_offset")
+        )
+        x = x * scale + offset
     x = quantities.without_negative_traces(x, variable.attrs) * args.scale + args.offset
-    return x.reshape(-1, *x.shape[-len(variable.encoding["grid"]) :])
+    return x.reshape(len(x), -1, *x.shape[-len(variable.encoding["grid"]) :])

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from xarray import DataArray, Dataset
 
 from common import Array, InputError, require
 
-from . import clocks
+from . import clocks, quantities
+from .describing import describe_grid
 from .grids import block_means
 from .joining import projection, same_grid
 from .reading import positions
@@ -107,12 +109,32 @@ def _scatter(source: DataArray, target: DataArray) -> Regridder:
 
     def scatter(x: Array) -> Array:
         sums = np.zeros((2, *x.shape[:2], target.size + 1))  # the last is for those outside
-        where: Any = (..., cells)
-        np.add.at(sums, where, np.stack([np.nan_to_num(x), ~np.isnan(x)]))
+        *reports, points = np.nonzero(~np.isnan(x))
+        np.add.at(sums[0], (*reports, cells[points]), x[*reports, points])
+        np.add.at(sums[1], (*reports, cells[points]), 1)
         with np.errstate(invalid="ignore"):
             return np.asarray((sums[0] / sums[1])[..., :-1].reshape(*x.shape[:2], *target.shape))
 
     return scatter
+
+
+def by_nature(regrid: Regridder, nature: str) -> Regridder:
+    """Directions are averaged as unit vectors, and a cell takes its most widespread class."""
+
+    def directions(x: Array) -> Array:
+        east, north = (regrid(part(np.radians(x))) for part in (np.sin, np.cos))
+        return np.asarray(np.degrees(np.arctan2(east, north)).round(6) % 360)
+
+    def classes(x: Array) -> Array:
+        most = regrid(0 * x)
+        winner = most.copy()
+        for label in np.unique(x[~np.isnan(x)]):
+            share = regrid((x == label) + 0 * x)
+            winner[share > most] = label
+            most = np.fmax(most, share)
+        return winner
+
+    return {"direction": directions, "class": classes}.get(nature, regrid)
 
 
 def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -> Regridder:
@@ -122,7 +144,9 @@ def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -
         return _scatter(source, target)
     if same_grid(source, fine):
         whole: Any = (..., *[slice(side * factor) for side in target.shape])
-        return lambda x: block_means(x[whole], factor) if factor > 1 else x
+        latitudes = describe_grid(fine).get("latitudes", 0)
+        area = np.broadcast_to(np.cos(np.radians(latitudes)), fine.shape[-target.ndim :])[whole]
+        return lambda x: block_means(x[whole], factor, area) if factor > 1 else x
     y, x, degrees = horizontal(source, "--onto")
     new_y, new_x, also_degrees = horizontal(target, "--onto")
     name = f"{source.name} in {source.encoding.get('path')}"
@@ -133,9 +157,14 @@ def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -
     straight = new_y.ndim == 1
     require(straight or not conserve, f"{name}: a curved grid takes only --method bilinear")
 
+    if not degrees and "units" in y.attrs and "units" in new_y.attrs:  # kilometres, or metres
+        y, x = (
+            c.copy(data=quantities.convert(c.values, c.units, new_y.units, name)) for c in (y, x)
+        )
     eastings = np.unwrap(new_x.values, period=360) if degrees else new_x.values
     north, rows = _padded(y.values.astype(float), None)
     east, columns = _padded(x.values.astype(float), eastings.mean() if degrees else None)
+    pole = 90 - np.diff(north).min() / 8
     upright = y.dims[0] == source.encoding["grid"][0]
 
     def regrid(stack: Array) -> Array:
@@ -147,7 +176,12 @@ def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -
         if conserve:
             importlib.import_module("xarray_regrid")
             cells = Dataset(coords={"y": np.sort(new_y.values), "x": np.sort(eastings)})
-            new = old.regrid.conservative(cells, "y" if degrees else None, time_dim=None)
+            # A row on a pole has an area, which xarray-regrid's own weights would make 0.
+            latitudes = old.y.clip(-pole, pole)
+            area = np.cos(np.radians(latitudes if degrees else 0 * latitudes)) * old.notnull()
+            sums = xr.concat([old.fillna(0) * area, area], "sum")
+            sums = sums.regrid.conservative(cells, None, skipna=False, time_dim=None)
+            new = sums[0] / sums[1].where(sums[1] > 1e-12)
             new = new.sel(y=new_y.values, x=eastings).rename(y=new_y.dims[0], x=new_x.dims[0])
         else:  # from the known neighbours, where they have half of the weight
             places = {"y": DataArray(new_y.values, dims=new_y.dims)}

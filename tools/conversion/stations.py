@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.sparse import csr_array
+from xarray.core import indexing
 
-from common import InputError, require
+from common import Array, InputError, require
 
 from . import clocks
 
@@ -20,9 +23,26 @@ MISSING = ("", "na", "nan", "n/a", "null", "none", "#n/a")
 ISO_DATE = r"\d{4}[-/]?\d\d[-/]?\d\d([ T]\d\d?(:\d\d){0,2}(\.\d+)?(Z|[+-]\d\d:?\d\d)?)?"
 
 
+class Reports(xr.backends.BackendArray):
+    """(time, station), made as it is read: a ship is at a new place each time, so few are known."""
+
+    def __init__(self, rows: csr_array, values: Array) -> None:
+        self.rows = rows  # each report's place in `values`, whose first is NaN
+        self.values = values
+        self.shape = rows.shape
+        self.dtype = values.dtype
+
+    def read(self, key: tuple[Any, ...]) -> Array:
+        return np.asarray(self.values[self.rows[key[0]].toarray()][..., key[1]])
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Array:
+        basic = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, basic, self.read)
+
+
 def _refuse_first(path: Path, cells: Any, bad: Any, expected: str) -> None:
     for row, value in cells[bad].items():
-        raise InputError(f"{path}, line {row + 2}: {cells.name} is '{value}'; write {expected}")
+        raise InputError(f"{path}, line {row + 1}: {cells.name} is '{value}'; write {expected}")
 
 
 def _numbers(path: Path, cells: Any) -> Any:
@@ -34,10 +54,18 @@ def _numbers(path: Path, cells: Any) -> Any:
 
 def read_stations(path: Path) -> xr.Dataset:
     """Each column of numbers, as (time, station). Stations are told apart by their place."""
-    text = {"dtype": str, "keep_default_na": False, "skip_blank_lines": False, "index_col": False}
-    table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", **text).fillna("")
-    table = table.apply(lambda column: column.str.strip()).rename(columns=str.strip)
-    table = table[(table != "").any(axis=1)]
+    text = {"dtype": str, "keep_default_na": False, "skip_blank_lines": False, "header": None}
+    table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", **text)
+    header = table.iloc[0].fillna("").str.strip()
+    for name in header[header.str.lower().duplicated() & (header != "")]:
+        raise InputError(f"{path}, line 1: two columns are called '{name}'; rename one")
+    table = table.iloc[1:].set_axis(header, axis=1).loc[:, (header != "").values]
+    table = table.apply(lambda column: column.str.strip())
+    table = table[(table.fillna("") != "").any(axis=1)]
+    for row in table.index[table.isna().any(axis=1)]:
+        raise InputError(f"{path}, line {row + 1} has too few cells; give it one for each column")
+    if b";" in path.read_bytes().partition(b"\n")[0]:  # as spreadsheets write where 0,5 is a half
+        table = table.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True)
     keys = {}
     for key, names in COLUMNS.items():
         found = [column for column in table if column.lower() in names]
@@ -64,13 +92,17 @@ def read_stations(path: Path) -> xr.Dataset:
     twice = reports.duplicated(list(keys))
     _refuse_first(path, dates[reports.index], twice, "only one report for a place and a time")
     station, places = pd.MultiIndex.from_frame(reports[["lat", "lon"]]).factorize()
-    values = reports.drop(columns=["lat", "lon"]).assign(station=station)
-    dataset: xr.Dataset = values.set_index(["time", "station"]).to_xarray().sortby("time")
-    for name, message in errors.items():
-        dataset[name] = (("time", "station"), [[0] * len(places)] * dataset.sizes["time"])
-        dataset[name].encoding["error"] = message
+    moment, times = pd.factorize(reports["time"], sort=True)
+    rows = csr_array((np.arange(1, len(reports) + 1), (moment, station)))
+    dataset = xr.Dataset()
+    for name in table:
+        values = np.r_[np.nan, reports.get(name, np.zeros(len(reports)))]
+        lazy = indexing.LazilyIndexedArray(Reports(rows, values))
+        dataset[name] = xr.Variable(("time", "station"), lazy)
+        if name in errors:
+            dataset[name].encoding["error"] = errors[name]
     for name in list(map(str, dataset)):  # spreadsheets capitalize headers
         dataset[name.lower()] = dataset.get(name.lower(), dataset[name])
     north = ("station", places.get_level_values(0), {"units": "degrees_north"})
     east = ("station", places.get_level_values(1), {"units": "degrees_east"})
-    return dataset.assign_coords(lat=north, lon=east, time=dataset["time"].values)
+    return dataset.assign_coords(lat=north, lon=east, time=np.asarray(times))

@@ -8,7 +8,8 @@ import numpy as np
 
 from common import Array, Fields, InputError
 
-from .scoring import Scores
+from .errors import Scores
+from .series import DAYS, EXTREME
 
 
 def suitable(s: Scores, rainy: bool) -> dict[str, float]:
@@ -27,13 +28,20 @@ def suitable(s: Scores, rainy: bool) -> dict[str, float]:
     pairs = {"lag-1 correlation": "lag1_correlation"}
     if rainy:
         pairs |= {"wet fraction": "wet_fraction", "mean dry spell": "dry_spell"}
+        pairs["mean wet spell"] = "wet_spell"
         named |= {"99% quantile": s["quantiles"][1], "  the truth's 99%": s["true_quantiles"][1]}
     elif not s["missing_cells"]:
         named["largest |T(k) - 1|"] = np.abs(s["transfer"] - 1).max()
         named["r(k) at half Nyquist"] = s["correlation"][np.abs(s["k"] - 0.25).argmin()]
     for title, key in pairs.items():
         if key in s:
-            named |= {title: s[key], f"  the truth's {title.split()[-1]}": s[f"true_{key}"]}
+            named |= {
+                title: s[key],
+                f"  the truth's {title.removeprefix('mean ')}": s[f"true_{key}"],
+            }
+    for period in filter(s.get, DAYS):
+        named[f"CRPS of {period} means"] = s[period]["crps"]
+        named[f"  {period} spread/skill"] = s[period]["spread_skill"]
     for period, scores in s.get("periods", {}).items():
         named[f"CRPS in {period}"] = scores["crps"]
     return named
@@ -42,10 +50,10 @@ def suitable(s: Scores, rainy: bool) -> dict[str, float]:
 def table(channels: list[Scores]) -> str:
     columns = [suitable(scores, scores["intermittent"]) for scores in channels]
     titles = [scores.get("name", f"channel {index}") for index, scores in enumerate(channels)]
-    lines = [" " * 26 + "".join(f" {title[-12:]:>12}" for title in titles)]
+    lines = [" " * 32 + "".join(f" {title[-12:]:>12}" for title in titles)]
     for name in dict.fromkeys(name for column in columns for name in column):
         cells = (f"{column[name]:13.5g}" if name in column else " " * 13 for column in columns)
-        lines.append(f"{name:26}{''.join(cells)}".rstrip())
+        lines.append(f"{name:32}{''.join(cells)}".rstrip())
     return "\n".join(lines)
 
 
@@ -95,7 +103,16 @@ def draw(
     else:
         images["Absolute error"] = (np.abs(members[0] - true), {"cmap": "magma"})
 
-    figure = Figure(figsize=(14, 6.6), layout="constrained")
+    maps = {
+        "Bias of the mean": "mean_bias_map",
+        f"Bias of the {EXTREME:.0%} quantile": "extreme_bias_map",
+    }
+    for title, key in maps.items():
+        if key in scores:
+            most = np.nanmax(abs(scores[key]))
+            images[title] = (plane(scores[key]), {"cmap": "RdBu_r", "vmin": -most, "vmax": most})
+
+    figure = Figure(figsize=(max(14, 3.2 * len(images)), 6.6), layout="constrained")
     top, bottom = figure.subfigures(2, 1, squeeze=False)[:, 0]
     for axes, (title, (image, style)) in zip(
         top.subplots(1, len(images)), images.items(), strict=True

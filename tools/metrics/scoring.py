@@ -1,17 +1,21 @@
-"""A channel's scores, from one sample at a time. docs/scores.md defines each."""
+"""A channel's scores, from a few samples at a time. docs/scores.md defines each."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 
-from common import Array, Fields, require
+from common import Array, Fields, InputError, require
 
-from ..conversion.grids import block_means
+from .errors import Scores, error_means, error_sums, fair_crps, variance
 from .series import Series
-from .spectra import shells, spectra
+from .spectra import shells, summed_spectra
 
 QUANTILES = (0.9, 0.99, 0.999)
 MOST_VALUES = 2**25  # quantiles come from a random subset of about this many values, at most
@@ -19,14 +23,7 @@ MOST_PATCHES = 2**16  # likewise the sliced Wasserstein distance
 BLOCKS = (4, 16)  # sides of the blocks whose means are checked for calibration
 WINDOWS = (1, 5, 15)  # sides for the fractions skill score
 ERRORS = ("mae", "rmse", "crps", "brier", "threshold_crps")  # which a missing member cannot lower
-Scores = dict[str, Any]
-
-
-def fair_crps(members: Array, truth: Array) -> Array:
-    """E|X - y| - E|X - X'| / 2 for members (M, ...), unbiased for any M; the MAE for one."""
-    m = len(members)
-    weights = (2 * np.arange(m) - m + 1) / max(m * (m - 1), 1)
-    return np.abs(members - truth).mean(0) - np.tensordot(weights, np.sort(members, axis=0), 1)
+CHUNK = 2**17  # values that are scored at once, unless one sample has more
 
 
 def rank_counts(members: Array, truth: Array, weights: Any = 1) -> Array:
@@ -40,15 +37,23 @@ def rank_counts(members: Array, truth: Array, weights: Any = 1) -> Array:
 
 
 def local_means(x: Array, sides: list[int]) -> Array:
-    """Over every window that fits in the last axes."""
+    """Over every window that fits in the last axes, from sums over 1, 2, 4 and more cells."""
     for axis, side in enumerate(sides, start=-len(sides)):
-        x = sliding_window_view(x, side, axis).mean(-1)
-    return x
+        sums = x.swapaxes(0, axis)
+        count = len(sums) - side + 1
+        parts = []
+        for bit in range(side.bit_length()):
+            if bit:
+                sums = sums[: -(2 ** (bit - 1))] + sums[2 ** (bit - 1) :]
+            if side >> bit & 1:
+                parts.append(sums[side % 2**bit :][:count])
+        x = functools.reduce(np.add, parts).swapaxes(0, axis)
+    return x / math.prod(sides)
 
 
 def ssim(a: Array, b: Array, data_range: float) -> Array:
     """Wang et al. (2004) in uniform windows of side 7: one value for each window with no NaN."""
-    sides = [min(7, side) for side in b.shape]
+    sides = [min(7, side) for side in b.shape[1:]]
     mean_a = local_means(a, sides)
     mean_b = local_means(b, sides)
     n = math.prod(sides)
@@ -65,51 +70,57 @@ def sliced_wasserstein(a: Array, b: Array, directions: int = 128) -> float:
     """The 1-Wasserstein distance of two sets of points (n, d), averaged over random directions."""
     lines = np.random.default_rng(0).standard_normal((directions, a.shape[1]))
     lines /= np.linalg.norm(lines, axis=1, keepdims=True)
-    return float(np.abs(np.sort(lines @ a.T) - np.sort(lines @ b.T)).mean()) if len(a) else math.nan
+    if not len(a):
+        return math.nan
+    centre = b.mean(0)  # without it, float32 would round small differences away
+    lines, a, b = (x.astype(np.float32) for x in (lines, a - centre, b - centre))
+    return float(
+        np.mean([abs(np.sort(a @ line) - np.sort(b @ line)).mean(dtype=float) for line in lines])
+    )
 
 
-def patch_pairs(members: Array, truth: Array, count: int, rng: np.random.Generator) -> Array:
-    """(2, up to count, d): patches of side 4, from random members and the truth, with no NaN."""
-    sides = [min(4, side) for side in truth.shape]
-    views = sliding_window_view(np.concatenate([members, truth[None]]), (1, *sides))
-    where = [rng.integers(n, size=count) for n in views.shape[1 : members.ndim]]
-    pairs = np.stack([views[rng.integers(len(members), size=count), *where], views[-1, *where]])
+def patch_pairs(fields: Array, count: int, rng: np.random.Generator) -> Array:
+    """(2, up to count, d): whole patches of side 4, of random members and of the last field."""
+    sides = [min(4, side) for side in fields.shape[1:]]
+    views = sliding_window_view(fields, (1, *sides))
+    where = [rng.integers(n, size=count) for n in views.shape[1 : fields.ndim]]
+    pairs = np.stack([views[rng.integers(len(fields) - 1, size=count), *where], views[-1, *where]])
     pairs = pairs.reshape(2, count, -1)
     return pairs[:, ~np.isnan(pairs).any(axis=(0, 2))]
 
 
+def block_sums(x: Array, side: int) -> Array:
+    """Of (M, N, *grid). The last block along an axis may be short."""
+    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    sides = [min(side, n) for n in x.shape[2:]]
+    return pool(torch.from_numpy(x), sides, ceil_mode=True, divisor_override=1).numpy()
+
+
 def pooled_moments(members: Array, truth: Array, side: int) -> Array:
     """The sums of products of (1, a, b), where a and b are block means of members and truth."""
-    whole: Any = (..., *[slice(n - n % side) for n in truth.shape])
-    a = block_means(members[None][whole], side)
-    b = block_means(truth[None, None][whole], side)
-    terms = np.stack(np.broadcast_arrays(1, a, b)).reshape(3, -1)
+    whole: Any = (..., *[slice(n - n % side) for n in truth.shape[1:]])
+    fields = np.concatenate([members, [truth, ~np.isnan(truth)]])[whole]
+    sums = block_sums(np.where(np.isnan(fields), 0, fields), side)
+    means = sums[:-1] / sums[-1]
+    terms = np.stack(np.broadcast_arrays(1, means[:-1], means[-1:])).reshape(3, -1)
     terms = terms[:, ~np.isnan(terms).any(0)]
     return terms @ terms.T
 
 
 def fraction_sums(members: Array, truth: Array, side: int) -> Array:
     """For the fractions skill score of events: its error and its worst."""
-    sides = [min(side, n) for n in truth.shape]
+    sides = [min(side, n) for n in truth.shape[1:]]
     ours = local_means(members.astype(np.float32), sides)
     true = local_means(truth.astype(np.float32), sides)
     return np.array([((ours - true) ** 2).sum(dtype=float), (ours**2 + true**2).sum(dtype=float)])
 
 
-def calibration_sums(members: Array, truth: Array, area: Array, side: int) -> Array:
-    """The variance and the squared error of the means of blocks, each by its area."""
-    sums = np.nan_to_num(np.concatenate([members - truth, np.ones_like(truth)[None]]) * area)
-    for axis in range(1, sums.ndim):
-        sums = np.add.reduceat(sums, range(0, sums.shape[axis], side), axis)
+def calibration_sums(weighted: Array, side: int) -> Array:
+    """The variance and the squared error of blocks' means, from errors times areas, and areas."""
+    sums = block_sums(weighted, side)
     areas = sums[-1]
     errors = sums[:-1, areas > 0] / areas[areas > 0]
     return np.asarray(np.array([variance(errors), errors.mean(0) ** 2]) @ areas[areas > 0])
-
-
-def variance(members: Array) -> Array:
-    """Raised by (M + 1) / M, so that it equals the mean's squared error if they are calibrated."""
-    m = len(members)
-    return np.asarray(members.var(0) * (m + 1) / (m - 1) if m > 1 else members[0] * np.nan)
 
 
 @dataclasses.dataclass
@@ -121,16 +132,24 @@ class Options:
     series: bool = False  # whether the samples follow each other in time
 
 
+def chunks(pred: Array, truth: Fields, channel: int) -> Iterator[tuple[slice, Array, Array]]:
+    """Some rows at a time, with their members (M, n, *grid) and their truth."""
+    count = max(CHUNK // pred[:, 0, channel].size, 1)
+    for first in range(0, len(truth), count):
+        rows = slice(first, min(first + count, len(truth)))
+        y = np.stack([truth.read(row).numpy()[channel] for row in range(rows.start, rows.stop)])
+        yield rows, pred[:, rows, channel], y
+
+
 def survey(pred: Array, truth: Fields, channel: int) -> tuple[Array, Array]:
     """The truth's range and the range of both, (2, 2); and a sample of the truth's values."""
     ranges = np.full((2, 2), np.nan)
     values = []
     rng = np.random.default_rng(0)
     keep = MOST_PATCHES * 16 / math.prod(pred.shape[3:], start=len(truth))
-    for row in range(len(truth)):
-        x = pred[:, row, channel]
-        y = truth.read(row).numpy()[channel]
-        require(not (np.isinf(x).any() or np.isinf(y).any()), f"sample {row} holds inf; use NaN")
+    for rows, x, y in chunks(pred, truth, channel):
+        for row in np.nonzero(np.isinf(x).any(0) | np.isinf(y))[0][:1]:
+            raise InputError(f"sample {rows.start + row} holds inf; use NaN")
         for end, extreme in enumerate((np.fmin, np.fmax)):
             ranges[0, end] = extreme(ranges[0, end], extreme.reduce(y, None))
             ranges[1, end] = extreme.reduce([*ranges[:, end], extreme.reduce(x, None)])
@@ -138,30 +157,23 @@ def survey(pred: Array, truth: Fields, channel: int) -> tuple[Array, Array]:
     return ranges, np.concatenate(values)
 
 
-def error_sums(members: Array, truth: Array, area: Array) -> Array:
-    """Over cells (n,): the area, and the sums that `error_means` takes."""
-    error = members.mean(0) - truth
-    terms = [np.ones_like(error), error, abs(error), error**2, fair_crps(members, truth)]
-    return np.asarray(np.array([*terms, variance(members)]) @ area)
-
-
-def error_means(sums: Array) -> Scores:
-    _, bias, mae, squared, crps, spread = sums / sums[0]
-    means = {"bias": bias, "mae": mae, "rmse": np.sqrt(squared), "crps": crps}
-    return means | {"spread_skill": np.sqrt(spread / squared)}
+def sample_sums(x: Array, y: Array, area: Array) -> Array:
+    """Each sample's `error_sums`."""
+    return error_sums(x.reshape(*x.shape[:2], -1), y.reshape(len(y), -1), area.reshape(len(y), -1))
 
 
 def event_sums(x: Array, y: Array, area: Array, threshold: float) -> Scores:
     """Of exceeding a threshold. Like the CRPS, the Brier score is the fair one."""
-    known = ~np.isnan(y)
-    xs = x[:, known]
-    ys = y[known]
-    events = [(each > threshold).astype(float) for each in (xs, ys)]
-    tails = [np.maximum(each, threshold) for each in (xs, ys)]
+    ours = x > threshold
+    true = y > threshold
+    share = ours.mean(0)
+    brier = (share - true) ** 2 - share * (1 - share) / max(len(x) - 1, 1)
+    near = (ours.any(0) | true) & (area > 0)  # elsewhere the tail's score is 0
+    tail = fair_crps(np.maximum(x[:, near], threshold), np.maximum(y[near], threshold))
     return {
-        "brier": fair_crps(events[0], events[1]) @ area[known],
-        "threshold_crps": fair_crps(tails[0], tails[1]) @ area[known],
-        "fractions": np.array([fraction_sums(x > threshold, y > threshold, n) for n in WINDOWS]),
+        "brier": (brier * area).sum(),
+        "threshold_crps": tail @ area[near],
+        "fractions": np.array([fraction_sums(ours, true, side) for side in WINDOWS]),
     }
 
 
@@ -181,7 +193,7 @@ def score_channel(
     unknown = f"channel {channel} has no cell that is known in both truth and prediction"
     require(len(true_values), unknown)
     threshold = np.quantile(true_values, 0.95) if options.threshold is None else options.threshold
-    series = Series(truth.description, wet) if options.series else None
+    series = Series(truth, len(pred), wet, options.area) if options.series else None
 
     totals: dict[str, Any] = {}
     rows = np.zeros((3, len(truth), 6))  # ours; and ours and the baseline's, where that is known
@@ -189,9 +201,8 @@ def score_channel(
     values = []
     patches = []
     keep = MOST_VALUES / pred[:, :, channel].size
-    for row in range(len(truth)):
-        x = pred[:, row, channel].astype(np.float64)
-        y = truth.read(row).numpy()[channel]
+    for own, members, y in chunks(pred, truth, channel):
+        x = members.astype(np.float64)
         lacking = np.isnan(x).any(0) & ~np.isnan(y)
         missing += int(lacking.sum())
         if options.skip_missing:
@@ -199,37 +210,42 @@ def score_channel(
         x[:, lacking] = np.where(y[lacking] < (lowest + highest) / 2, highest, lowest)
         known = ~np.isnan(y)
         x[:, ~known] = np.nan
+        area = known * np.float64(options.area)
         if series:
-            series.add(row, np.concatenate([x, y[None]]))
+            series.add(own.start, np.concatenate([x, y[None]]))
         if not known.any():
             continue
-        area = known * options.area
-        xs = x[:, known]
-        ys = y[known]
-        rows[0, row] = error_sums(xs, ys, area[known])
+        rows[0, own] = sample_sums(x, y, area)
         if options.baseline is not None:
-            other = options.baseline[:, row, channel].astype(np.float64)
-            both = known & np.isfinite(other).all(0)
-            rows[1:, row] = [error_sums(each[:, both], y[both], area[both]) for each in (x, other)]
+            other = options.baseline[:, own, channel].astype(np.float64)
+            both = area * np.isfinite(other).all(0)
+            rows[1:, own] = [sample_sums(each, y, both) for each in (x, other)]
+        xs = x.reshape(len(x), -1).compress(known.ravel(), axis=1)
+        ys = y[known]
         similarity = ssim(x, y, high - low)
+        weighted = np.concatenate([np.where(known, (x - y) * area, 0), area[None]])
         sums = event_sums(x, y, area, threshold) | {
             "cells": len(ys),
             "ranks": rank_counts(xs, ys, area[known]),
-            "spectra": spectra(x, y, periodic) * len(ys),
+            "spectra": summed_spectra(x, y, periodic),
             "wet": np.array([(xs > wet).mean(0), ys > wet]) @ area[known],
-            "pooled": pooled_moments(x - low, y - low, min(pool, *y.shape)),
-            "blocks": np.array([calibration_sums(x, y, area, n) for n in (*BLOCKS, max(y.shape))]),
+            "pooled": pooled_moments(x - low, y - low, min(pool, *truth.grid)),
+            "blocks": np.array([calibration_sums(weighted, n) for n in (*BLOCKS, max(truth.grid))]),
             "ssim": similarity.sum(),
             "windows": similarity.size,
         }
         totals = {name: totals.get(name, 0) + value for name, value in sums.items()}
-        values.append(np.vstack([xs, ys])[:, rng.random(len(ys)) < keep].astype(np.float32))
-        patches.append(patch_pairs(x, y, math.ceil(MOST_PATCHES / len(truth)), rng))
+        for row in np.flatnonzero(known.reshape(len(y), -1).any(1)):
+            chosen = np.flatnonzero(known[row])
+            chosen = chosen[rng.random(len(chosen)) < keep]
+            both = np.concatenate([x[:, row], y[row, None]])
+            values.append(both.reshape(len(both), -1).astype(np.float32).take(chosen, axis=1))
+            patches.append(patch_pairs(both, math.ceil(MOST_PATCHES / len(truth)), rng))
     require(totals and (options.skip_missing or missing < totals["cells"]), unknown)
 
     scores = summarize(totals, rows[0].sum(0), np.concatenate(values, axis=1))
     scores["sliced_wasserstein"] = sliced_wasserstein(*np.concatenate(patches, axis=1))
-    scores |= series.scores(options.area) if series else {}
+    scores |= series.scores() if series else {}
     if missing and not options.skip_missing:  # a stand-in could move any other score either way
         scores |= {
             k: math.nan for k, v in scores.items() if isinstance(v, float) and k not in ERRORS
