@@ -124,7 +124,7 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
 # Settings
 def is_samples(value: object) -> bool:
     """An array, a torch Dataset or anything else that gives samples by their index."""
-    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    indexed = hasattr(value, "__getitem__") and (hasattr(value, "__len__") or np.ndim(value) > 0)
     return indexed and not isinstance(value, str | dict | list | tuple | range)
 
 
@@ -569,9 +569,10 @@ class Part:
         """A file as (N, C, *grid)."""
         path = self.paths[file]
         if self.lazy:  # only its shape
-            require(len(self.array), "the source has no samples")
+            count = len(self.array) if hasattr(self.array, "__len__") else self.array.shape[0]
+            require(count, "the source has no samples")
             first = _numbers(self.array[0], path)
-            x = np.broadcast_to(first, (len(self.array), *first.shape))
+            x = np.broadcast_to(first, (count, *first.shape))
         elif self.array is not None:
             x = _numbers(self.array, path)
         elif self.ndim == 1 and not path.endswith((".npy", ".npz")):
@@ -1005,7 +1006,8 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     """Give a checkpoint of an earlier release what it lacks. No other code knows of those."""
     off = ("static_channels", "noise_numbers", "input_noise", "mixing", "jitter", "disagreement")
     lacking: Json = dict.fromkeys((*off, "shared_blocks"), 0) | {"optimizer": "AdamW"}
-    lacking |= {"bounds": None, "conserve": False, "linear_path": False, "adv_lr": None}
+    lacking |= dict.fromkeys(("bounds", "adv_lr", "noise_channels"))
+    lacking |= {"conserve": False, "linear_path": False}
     config = state["config"] = lacking | state["config"]
     config.setdefault("input_epsilon", config["log_epsilon"])
     if config["script"] == "train_gan.py":

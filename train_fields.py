@@ -187,7 +187,8 @@ class Settings(common.Checked):
 
     @property
     def wraps(self) -> Wraps:
-        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        periodic = False if self.periodic == AUTO else self.periodic
+        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
@@ -212,9 +213,10 @@ MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
 FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
 HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+HIGHEST_LR = 0.02  # that "auto" takes
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
 DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
 COMPONENTS = {  # for each coordinate, the names of a vector's component along it
     ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
@@ -607,7 +609,12 @@ class Emulator(nn.Module):
         n = min(given.channels, wanted.channels)
         std = wanted.std.where(wanted.std > 0, math.inf)
         alike = given.log[:n] == wanted.log[:n]
-        require(alike.all() or residual is not True, "residual=true needs equal transforms")
+        if self.cfg.linear_path:  # a line in logs is a poor guess of rain, so it is only an input
+            alike = ~wanted.log
+        require(
+            alike.all() or residual is not True or self.cfg.linear_path,
+            "residual=true needs equal transforms",
+        )
         self.gain[:n].copy_(alike * given.std[:n] / std[:n])
         self.offset[:n].copy_(alike * (given.mean[:n] - wanted.mean[:n]) / std[:n])
 
@@ -631,8 +638,8 @@ class Emulator(nn.Module):
         """Every output channel gets a guess, from the input's channels in turn."""
         wanted = self.norms["data"]
         channels = [channel % self.inputs for channel in range(wanted.channels)]
-        given = wanted if self.cfg.linear_path else self.norms["input"]
-        alike = given.log[channels] == wanted.log
+        given = self.norms["input"]
+        alike = ~wanted.log if self.cfg.linear_path else given.log[channels] == wanted.log
         useful = alike & (self.cfg.residual is not False)
         parameters = []
         moments = []  # for each sample and channel, the mean products of (x, 1, y)
@@ -1753,7 +1760,8 @@ def interpolate_cells(
         own, neighbour = to_device(index, x.device)
         near = x.index_select(axis, own)
         if weight.any():  # towards a missing neighbour it stays flat
-            slope = (x.index_select(axis, neighbour) - near).nan_to_num()
+            slope = x.index_select(axis, neighbour) - near
+            slope = slope.masked_fill(slope.isnan(), 0)
             near = near + slope * to_device(weight, x.device).view(-1, *[1] * (-1 - axis))
         x = near
     return x
@@ -1856,6 +1864,8 @@ def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: boo
 
 def report_values(norm: Normalization, fields: Fields) -> None:
     """Say what these fields hold, and refuse what no model can take."""
+    for part in fields.parts[1:]:
+        require_paired(fields.parts[0], part)
     grid = "x".join(map(str, fields.grid))
     say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
     for first, *others in (part.paths for part in fields.parts):
@@ -2003,7 +2013,8 @@ def fit_norm(
     norm = Normalization.fit(fields, "none", 0.0, shared=True)
     low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
     long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    # An overdensity has its floor at -1. A hair below 0 is only rounding.
+    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
     epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
     if target and target.channels == fields.channels:
         logs, shifts = target.log.flatten(), target.epsilon.flatten()
@@ -2232,17 +2243,17 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
     steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
     cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
     lr = lr if cfg.optimizer == "Muon" else lr / 3
     cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
     weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
     cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
 
 
 def has_geography(x: Tensor, wraps: Wraps) -> bool:
     """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
-    if len(x) < 16 or min(x.shape[2:]) < 3 or all(wraps):
+    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
         return False
     pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
     detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
@@ -2295,8 +2306,7 @@ def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Sp
             fields[role] = open_parameters(key, source, like.get(role))
         else:
             fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
-        for part in fields[role].parts:
-            require_paired(fields["data"].parts[0], part, slack)
+        require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
     if not like:
         periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
         cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")

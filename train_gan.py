@@ -149,7 +149,8 @@ class Settings(common.Checked):
 
     @property
     def wraps(self) -> Wraps:
-        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        periodic = False if self.periodic == AUTO else self.periodic
+        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
@@ -167,9 +168,10 @@ MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
 FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
 HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+HIGHEST_LR = 0.02  # that "auto" takes
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
 DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
 COMPONENTS = {  # for each coordinate, the names of a vector's component along it
     ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
@@ -1472,6 +1474,8 @@ def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: boo
 
 def report_values(norm: Normalization, fields: Fields) -> None:
     """Say what these fields hold, and refuse what no model can take."""
+    for part in fields.parts[1:]:
+        require_paired(fields.parts[0], part)
     grid = "x".join(map(str, fields.grid))
     say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
     for first, *others in (part.paths for part in fields.parts):
@@ -1534,6 +1538,37 @@ def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> No
     return other
 
 
+def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    start = len(os.path.commonprefix(names))
+    end = len(os.path.commonprefix([name[::-1] for name in names]))
+    own = [name[start : len(name) - end] for name in names]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+
+
+def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
+    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
+    first = file_labels(a.paths)
+    second = file_labels(b.paths)
+    shared = set(first) & set(second)
+    if len(a.rows) != len(b.rows):
+        names = zip(a.paths + b.paths, first + second, strict=True)
+        alone = [path for path, label in names if shared and label not in shared]
+        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
+        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
+        raise InputError(f"{cause}: {counts}")
+    common.require_alike(a.description, b.description, "place", slack=slack)
+    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+        common.require_alike(a.description, b.description, "times")
+        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
+            if first[file] != second[file] and shared & {first[file], second[file]}:
+                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
+                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                    return warn(pair)
+                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
 def circles_the_globe(about: Json) -> bool:
     """Whether a description's longitudes go once around, along the last axis."""
     spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
@@ -1588,7 +1623,8 @@ def fit_norm(
     norm = Normalization.fit(fields, "none", 0.0, shared=True)
     low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
     long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    # An overdensity has its floor at -1. A hair below 0 is only rounding.
+    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
     epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
     if target and target.channels == fields.channels:
         logs, shifts = target.log.flatten(), target.epsilon.flatten()
@@ -1781,10 +1817,10 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
     steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
     cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
     lr = lr if cfg.optimizer == "Muon" else lr / 3
     cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
     weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
     cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
 

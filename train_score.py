@@ -107,7 +107,7 @@ class Settings(common.Checked):
     micro_batch: Count | None = None  # most samples or windows a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
-    betas: tuple[Decay, Decay] = (0.9, 0.99)  # decay of the two moments; the first is momentum
+    betas: tuple[Decay, Decay] = (0.9, 0.95)  # decay of the two moments; the first is momentum
     warmup: Natural = AUTO  # steps over which the learning rate rises
     weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
@@ -177,7 +177,8 @@ class Settings(common.Checked):
 
     @property
     def wraps(self) -> Wraps:
-        return common.one_each(self.periodic, self.ndim, "periodic", "one for each axis")
+        periodic = False if self.periodic == AUTO else self.periodic
+        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
 
 
 SCRIPT = Settings.script
@@ -201,9 +202,10 @@ MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
 FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
 HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+HIGHEST_LR = 0.01  # that "auto" takes; with no normalization, the U-Net bears no more
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.1  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
 DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
 COMPONENTS = {  # for each coordinate, the names of a vector's component along it
     ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
@@ -483,6 +485,11 @@ class Regression(nn.Module):
         for axis, along in enumerate(cells, start=2):
             y = y.index_select(axis, to_device(along, y.device))
         return y
+
+
+def carried(guess: Tensor, norm: Normalization) -> Tensor:
+    """What is added of the guess. A line in logs is a poor guess of rain, and only an input."""
+    return guess * ~to_device(norm.log, guess.device)
 
 
 class Denoiser(nn.Module):
@@ -1324,7 +1331,7 @@ def illustrate(cfg: Settings, model: Denoiser, valid_set: "Examples") -> list[Te
     ]
     if batch.condition is None:
         return panels
-    guess = batch.condition[0, 0] if cfg.linear_path else 0
+    guess = batch.condition[0, 0] if cfg.linear_path and not model.norms["data"].log[0] else 0
     return [batch.condition[0, 0], *(x + guess for x in panels)]
 
 
@@ -1538,7 +1545,8 @@ def interpolate_cells(
         own, neighbour = to_device(index, x.device)
         near = x.index_select(axis, own)
         if weight.any():  # towards a missing neighbour it stays flat
-            slope = (x.index_select(axis, neighbour) - near).nan_to_num()
+            slope = x.index_select(axis, neighbour) - near
+            slope = slope.masked_fill(slope.isnan(), 0)
             near = near + slope * to_device(weight, x.device).view(-1, *[1] * (-1 - axis))
         x = near
     return x
@@ -1594,6 +1602,8 @@ def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: boo
 
 def report_values(norm: Normalization, fields: Fields) -> None:
     """Say what these fields hold, and refuse what no model can take."""
+    for part in fields.parts[1:]:
+        require_paired(fields.parts[0], part)
     grid = "x".join(map(str, fields.grid))
     say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
     for first, *others in (part.paths for part in fields.parts):
@@ -1741,7 +1751,8 @@ def fit_norm(
     norm = Normalization.fit(fields, "none", 0.0, shared=True)
     low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
     long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    floor = low.clamp(max=0).where(low < -3e-4 * mean, 0)  # a hair below 0 is rounding
+    # An overdensity has its floor at -1. A hair below 0 is only rounding.
+    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
     epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
     if target and target.channels == fields.channels:
         logs, shifts = target.log.flatten(), target.epsilon.flatten()
@@ -1894,7 +1905,7 @@ class Examples:
             drawn.append(crop.apply_symmetry(mix(y, weights), *self.vectors["input"]))
         if self.regression:  # diffuse what it leaves, and condition on it too
             guess = mix(self.guess(rows, crop.cells), weights)
-            drawn = [drawn[0] - guess, torch.cat([guess, drawn[1]])]
+            drawn = [drawn[0] - carried(guess, self.norms["data"]), torch.cat([guess, drawn[1]])]
         return drawn
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
@@ -1947,6 +1958,10 @@ class Examples:
 def fit_sigma_max(train_set: Examples) -> float:
     """Sampling starts from noise alone. At 8 times a mode's amplitude, that is 0.8% too narrow."""
     train_set.cfg.sigma_max = least = 80.0
+    train_set = copy.copy(train_set)  # sampling takes whole fields, so look beyond the crops
+    window = np.minimum(train_set.grid, 256 if len(train_set.grid) == 2 else 64)
+    size = np.maximum(window, train_set.shuffler.size).tolist()
+    train_set.shuffler = dataclasses.replace(train_set.shuffler, size=size)
     picks = common.spread_out(len(train_set), 32)
     power = torch.zeros((), device=train_set.device)
     for pick in picks:
@@ -2012,17 +2027,17 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
     steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
     cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), 0.02) * min(64 / max(cfg.widths), 1)
+    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
     lr = lr if cfg.optimizer == "Muon" else lr / 3
     cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(math.sqrt(cfg.steps)), "the square root of the steps")
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
     weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
     cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
 
 
 def has_geography(x: Tensor, wraps: Wraps) -> bool:
     """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
-    if len(x) < 16 or min(x.shape[2:]) < 3 or all(wraps):
+    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
         return False
     pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
     detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
@@ -2075,8 +2090,7 @@ def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Sp
             fields[role] = open_parameters(key, source, like.get(role))
         else:
             fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
-        for part in fields[role].parts:
-            require_paired(fields["data"].parts[0], part, slack)
+        require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
     if not like:
         periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
         cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
@@ -2173,7 +2187,8 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
     width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
     scale = data_scale(cfg, data)
-    widths = (scale * width, *[scale * max(width, 64)] * scale.bit_length())
+    deeper = max(width, 64) if cfg.ndim == 2 else width
+    widths = (scale * width, *[scale * deeper] * scale.bit_length())
     cfg.choose("widths", widths, f"for {values} values in a patch, and the amount of data")
     levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
     products = 4 * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
@@ -2448,7 +2463,9 @@ class Sampler:
 
         x = sample(self.cfg, posterior, known, [self.seed(each) for each in samples])
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
-        return self.limits.apply(self.norm.decode(x + guess)).where(known, math.nan)
+        return self.limits.apply(self.norm.decode(x + carried(guess, self.norm))).where(
+            known, math.nan
+        )
 
     @torch.inference_mode(False)
     def draw_trajectory(self, member: int) -> Tensor:
@@ -2474,8 +2491,13 @@ class Sampler:
         with common.progress_bar("sampling", range(cfg.sample_steps)) as bar:
             x = sample(cfg, posterior, like, [self.seed(member)])[0, : self.count]
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
-        x = self.norm.decode(x)
-        means = block_means_of(self.area, cfg.factor) if cfg.input is not None else None
+        norm = self.norm
+        means = None
+        if cfg.input is not None and cfg.bounds:  # the limits keep the means, and a floor would not
+            means = block_means_of(self.area, cfg.factor)
+            bounded = self.limits.low.isfinite().cpu()
+            norm = dataclasses.replace(norm, minimum=norm.minimum.masked_fill(bounded, -math.inf))
+        x = norm.decode(x)
         return self.limits.apply(x.nan_to_num(), means).where(self.present, math.nan)
 
     def draw(self, pieces: range) -> Iterator[Block]:

@@ -104,7 +104,7 @@ def finetune(folder: Path) -> dict[str, Any]:
         data |= {key: getattr(wider, key) for key in (f"{split}_input", f"{split}_parameters")}
         data[f"{split}_data"] = {"path": getattr(wider, f"{split}_data"), "channels": [0, 1, 2]}
     cfg = dataclasses.replace(fiducial, **data)
-    tuning = {"init_from": fiducial.run_dir, "lr": cfg.lr / 4}
+    tuning = {"init_from": fiducial.run_dir, "lr": 0.005}
     fields = {"from_scratch": {200: short_run(script, cfg, steps=200)[1]}}
     fields["fine_tuned"] = {n: short_run(script, cfg, steps=n, **tuning)[1] for n in (25, 50)}
 

@@ -75,7 +75,10 @@ def on_random_data(
         sensor.update(train_data=written(key, len(sensor["bands"])), valid_data=None)
     if getattr(cfg, "schedule", None) == "plateau":
         cfg.schedule = "linear"
-    return script, dataclasses.replace(cfg, run_dir=str(folder / name))
+    cfg = dataclasses.replace(cfg, run_dir=str(folder / name))
+    with contextlib.redirect_stdout(None):
+        script.load_data(cfg, torch.device("cpu"), {}, {})  # which settles the keys that are "auto"
+    return script, cfg
 
 
 @contextlib.contextmanager

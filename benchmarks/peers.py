@@ -91,12 +91,12 @@ def learning_curve(
     validate = script.validate
     paused = [0.0]
 
-    def timed(*args: Any) -> float:
+    def timed(*args: Any) -> dict[str, float]:
         start = now()
-        loss = validate(*args)
+        loss = validate(*args)["valid_loss"]
         curve.append((start - paused[0], loss))
         paused[0] += now() - start
-        return math.inf  # so that no time goes into saving best.pt
+        return {}  # so that no time goes into saving best.pt
 
     def learning_rate(_: Any, step: int) -> float:
         return lr * min(1, (step + 1) / 11) * max(1 - (now() - paused[0]) / seconds, 0)
@@ -110,7 +110,12 @@ def learning_curve(
             examples.cfg.valid_every = 1 if due else 10**9
             yield next(batches)
 
-    with mock.patch.multiple(script, validate=timed, learning_rate=learning_rate):
+    with mock.patch.multiple(
+        script,
+        validate=timed,
+        learning_rate=learning_rate,
+        illustrate=lambda *_: [torch.zeros(2, 2)],
+    ):
         drive(script, cfg, director)
     return np.array(curve[1:])
 

@@ -46,8 +46,8 @@ def plain_networks(
         model = script.Denoiser(cfg, examples.norms)
         return [model], functools.partial(script.denoising_loss, cfg, model)
     if script.SCRIPT == "train_consistency.py":
-        common.require(not cfg.crps_weight, "the plain loop has only the consistency loss")
         model = script.ConsistencyModel(cfg, examples.norms)
+        model.spectrum = np.array([[0.0, 0.5], [1.0, 1.0]])  # that of white noise
         teacher = copy.deepcopy(model).requires_grad_(False)
         return [model, teacher], functools.partial(script.compute_losses, model, model, teacher)
     if script.SCRIPT == "train_fields.py":

@@ -182,9 +182,9 @@ def copy_of(script, name, *changes):
     return sys.modules[name]
 
 
-def examples_of(script, **keys):
-    """The training set, which holds its `cfg` and its `norms`."""
-    cfg = script.Settings(**keys)
+def examples_of(script, auto=False, **keys):
+    """The training set, which holds its `cfg` and its `norms`: of whole fields, unless `auto`."""
+    cfg = script.Settings(**keys if auto else {"crop": None, "batch_size": 16} | keys)
     return script.load_data(cfg, CPU, {}, {})[0]
 
 

@@ -31,16 +31,16 @@ def weekly(errors):
 
 
 def test_bias_spread_at_each_scale_and_memory_are_put_right(rng):
-    shape = (700, 1, 8, 8)
-    truth = remembering(rng, shape, 0.6) + remembering(rng, (700, 1, 1, 1), 0.6)
+    shape = (1400, 1, 8, 8)
+    truth = remembering(rng, shape, 0.6) + remembering(rng, (1400, 1, 1, 1), 0.6)
     members = (
-        1.5 + 0.6 * rng.standard_normal((8, *shape)) + 0.4 * rng.standard_normal((8, 700, 1, 1, 1))
+        1.5 + 0.6 * rng.standard_normal((8, *shape)) + 0.4 * rng.standard_normal((8, 1400, 1, 1, 1))
     )
     members[..., 0, 0] = np.nan
     assert spread_skill(weekly(members - 1.5 - truth)) < 0.4
-    x = calibrated(truth[:350], members[:, :350], members[:, 350:], "--series")
-    errors = x - truth[350:]
-    assert np.isnan(x[..., 0, 0]).all() and np.isnan(x).sum() == 8 * 350
+    x = calibrated(truth[:700], members[:, :700], members[:, 700:], "--series")
+    errors = x - truth[700:]
+    assert np.isnan(x[..., 0, 0]).all() and np.isnan(x).sum() == 8 * 700
     assert abs(np.nanmean(errors)) < 0.3
     for view in (errors, np.nanmean(errors, (3, 4)), weekly(errors)):
         assert spread_skill(view) == pytest.approx(1, abs=0.15)

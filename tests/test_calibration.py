@@ -94,6 +94,7 @@ def test_fine_fields_alone_train_as_their_block_means_would(rng):
     np.save("x.npy", x)
     np.save("coarse.npy", block_means(x, 2))
     settings = QUICK | {"factor": 2, "widths": [8], "steps": 3, "crop": 4, "augment": True}
+    settings["conserve"] = False
     call("train_fields", **settings)
     call("train_fields", **settings | {"train_input": "coarse.npy", "run_dir": "paired"})
     found, expected = (train_fields.load(run) for run in ("run", "paired"))
@@ -225,7 +226,9 @@ def test_sigma_max_from_the_data_gives_every_scale_of_a_gaussian_field_its_width
 
         like = torch.zeros(1, side, side)
         noise = train_score.noise_like(like, train_score.generators([0], like.device))
-        drawn = train_score.sample(dataclasses.replace(cfg, sample_steps=96), denoise, like, [0])
+        drawn = train_score.sample(
+            dataclasses.replace(cfg, sample_steps=96, stochasticity=0), denoise, like, [0]
+        )
         gains = abs(np.fft.fft2(drawn[0]) / np.fft.fft2(noise[0])) / np.sqrt(power)
         return np.array([gains[k.round() == shell].mean() for shell in range(side // 4)])
 

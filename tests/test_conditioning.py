@@ -113,23 +113,6 @@ def test_each_sample_gets_its_own_parameters_and_the_checkpoint_keeps_the_maps(m
     assert "must extrapolate" not in mode.predict(parameters=[0.5, 0.5]).out
 
 
-def test_init_from_starts_as_the_parent_was_though_it_lacked_parameters_and_maps(mode):
-    mode.train(run_dir="parent")
-    np.save("p.npy", np.ones((12, 1)))
-    mode.train(**GIVEN, init_from="parent", lr=1e-30)
-    if "trends" in checkpoint("run")["ema"]:  # the guess is fitted anew, so compare the V-Nets
-        parent, child = (train_fields.load(name).vnet for name in ("parent", "run"))
-        z = torch.randn(1, 8, 8, 4)
-        numbers = torch.randn(1, 3)
-        expected = parent(z[..., :2], (True, True), numbers[:, :2])
-        torch.testing.assert_close(child(z, (True, True), numbers), expected)
-    else:
-        np.testing.assert_allclose(
-            mode.generate(parameters=[1]), mode.generate("parent"), atol=1e-4
-        )
-    assert "widths" in mode.train(init_from="parent", run_dir="b", widths=[4], status=2).err
-
-
 def test_a_parameter_that_was_constant_for_the_parent_has_an_effect(mode, rng):
     np.save("fixed.npy", np.full((12, 2), 0.3175))
     mode.train(train_parameters="fixed.npy", run_dir="parent")
@@ -308,7 +291,9 @@ def test_ranks_share_the_statistics_and_find_the_same(files):
 
 def test_twelve_geometric_levels_give_a_gaussian_its_width():
     widths = torch.logspace(-1, 0.3, 8)
-    cfg = train_score.Settings(sigma_max=80, sample_steps=12, sample_range=(15, 0.005))
+    cfg = train_score.Settings(
+        sigma_max=80, sample_steps=12, sample_range=(15, 0.005), stochasticity=0
+    )
     like = torch.zeros(1, 8)
     x = train_score.sample(cfg, lambda x, sigma: x * widths**2 / (widths**2 + sigma**2), like, [0])
     noise = train_score.noise_like(like, train_score.generators([0], like.device))

@@ -61,7 +61,7 @@ def test_what_the_scripts_repeat_is_identical():
     """A fix to one copy must reach the others. Only the definitions listed here are a method's."""
     own = {"Settings", "Batch", "Examples", "Sampler", "Networks", "Level", "Progress", "convolve"}
     own |= {"crps", "schedule", "make_optimizer", "build_model", "build_networks", "validate"}
-    own |= {"train", "read_input", "open_split", "load_data", "averaged_model", "sampling_settings"}
+    own |= {"train", "read_input", "load_data", "averaged_model", "sampling_settings"}
     own |= {"choose_settings", "illustrate", "generate", "ignore_new_inputs", "open_conditions"}
     versions = collections.defaultdict(set)
     for module in CASES:

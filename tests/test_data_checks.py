@@ -14,7 +14,7 @@ from launch import call, checkpoint, decode, examples_of, fit_norm, metrics
 import common
 import train_consistency
 import train_fields
-from common import Fields, InputError, Normalization
+from common import Fields, Normalization
 
 TINY = {"widths": [4], "steps": 2, "batch_size": 2, "run_dir": "run"}
 
@@ -88,8 +88,8 @@ def test_globs_that_each_lack_another_file_are_refused(module, names):
     globs = write_globs(np.delete(names, 2), np.delete(names, 4))
     error = call(module, **globs, **TINY, status=2).err
     assert f"dis_{names[2]}.npy is paired with sims/{names[3]}/lin.npy" in error
-    with pytest.raises(InputError, match="is paired with"):
-        Fields("joined", tuple(globs.values()), 2)
+    joined = {"train_data": [*globs.values()], "train_input": globs["train_data"]}
+    assert "is paired with" in call(module, **joined, **TINY, status=2).err
     globs["train_data"] = {"path": "dis_*.npy", "rows": [0, 5]}
     assert "paired" not in call(module, **globs, **TINY).out
 

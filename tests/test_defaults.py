@@ -61,7 +61,7 @@ def test_the_small_experiments_state_little_but_facts():
         "steps",
     }
     experiments = json.loads((ROOT / "config.json").read_text()).values()
-    small = [each for each in experiments if "workers" not in each]
+    small = [each for each in experiments if "snapshot_every" not in each]
     keys = [key for each in small for key in each if not key.startswith(("train_", "valid_"))]
     assert len(small) > 20 and len([key for key in keys if key not in facts]) <= 12
 
@@ -85,13 +85,13 @@ def test_rain_gets_a_log_and_bounds_and_temperature_neither(rng):
 
 
 def test_maps_are_learned_only_where_there_is_a_geography(rng):
-    x = smooth(rng, 64)
+    x = smooth(rng, 128)
     assert examples_of(train_score, train_data=x).cfg.static_channels == 0
     assert examples_of(train_score, train_data=x + smooth(rng, 1)).cfg.static_channels > 0
 
 
 def test_a_run_with_no_length_makes_few_passes(rng):
-    cfg = examples_of(train_score, train_data=smooth(rng, 256)).cfg
+    cfg = examples_of(train_score, auto=True, train_data=smooth(rng, 256)).cfg
     assert cfg.steps * cfg.batch_size == 25 * 256
 
 
@@ -187,12 +187,12 @@ def test_the_line_of_sight_is_neither_reversed_nor_swapped(module):
         data = examples_of(
             script, train_data=x, ndim=3, augment=True, fixed_axis=fixed, widths=[4], **keys
         )
-        batch = data.batch(0, range(16))
-        assert bool((getattr(batch, "y", batch.x).diff(dim=-1) > 0).all()) == spared
+        batches = [data.batch(step, [0, 1]) for step in range(8)]
+        assert all((getattr(b, "y", b.x).diff(dim=-1) > 0).all() for b in batches) == spared
 
 
 def test_another_step_in_time_and_another_region_are_refused(rng):
-    x = {"v": (smooth(rng, 20) + 3 * smooth(rng, 1))[:, 0]}
+    x = {"v": (smooth(rng, 100) + 3 * smooth(rng, 1))[:, 0]}
     axis = np.arange(16.0)
     convert("daily", x, axis, axis)
     convert("hourly", x, axis, axis, step="1h")

@@ -167,7 +167,7 @@ def test_a_prior_meets_stations_between_its_cells_and_means_over_time(rng):
         return F.grid_sample(trajectory, places.expand(4, -1, -1, -1), align_corners=False)
 
     y = at_stations(torch.tensor(x[:4]).float())
-    drawn = train_score.generate(model, y, observe=at_stations, length=4, sample_steps=8)
+    drawn = train_score.generate(model, y, observe=at_stations, length=4, solver_steps=8)
     torch.testing.assert_close(at_stations(drawn), y, rtol=0, atol=0.02)
     with pytest.raises(common.InputError, match="observations' shape"):
         train_score.generate(model, y[:2], observe=at_stations, length=4)

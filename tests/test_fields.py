@@ -95,18 +95,20 @@ def test_a_crop_with_its_margin_gives_what_the_whole_box_does(rng, widths, block
 @pytest.mark.parametrize(("grid", "factor"), [((13, 10), 1), ((7, 9), 3), ((6, 4, 7), 2)])
 def test_tiled_equals_whole(rng, grid, factor, periodic):
     write_pairs(rng, grid, factor, count=2)
-    train(ndim=len(grid), factor=factor, periodic=periodic, steps=2)
+    train(ndim=len(grid), factor=factor, periodic=periodic, steps=2, noise_channels=1)
     whole = predict(tile=None, members=2)
     for tile in (5, 8):
         error = np.abs(predict(tile=tile, members=2) - whole).max() / whole.std()
         print(f"tiled against whole: {error:.1e}")
         assert error < 1e-4
-    assert (np.abs(whole[0] - whole[1]).mean() > 1e-3) == (factor > 1)
+    assert np.abs(whole[0] - whole[1]).mean() > 1e-3
 
 
 def test_crops_read_only_their_cells_and_stay_with_a_file(rng, monkeypatch):
     write_pairs(rng, (64, 64))
-    cfg, examples = pairs(periodic=True, crop=8, widths=(4,), crops_per_file=3, batch_size=4)
+    cfg, examples = pairs(
+        periodic=True, crop=8, widths=(4,), blocks=1, crops_per_file=3, batch_size=4
+    )
     reads, read = [], Fields.read
 
     def watched(fields, row, cells, device):
@@ -250,7 +252,15 @@ def test_a_run_starts_from_another_runs_weights(rng):
 def test_the_discriminator_joins_at_its_step_and_has_its_own_rate(rng):
     write_pairs(rng, (4, 4), factor=2)
     train(factor=2, run_dir="plain", snapshot_every=1)
-    train(factor=2, adversarial=True, adv_start=2, adv_lr=1e-3, snapshot_every=1, **VALID)
+    train(
+        factor=2,
+        adversarial=True,
+        adv_start=2,
+        adv_lr=1e-3,
+        adv_weight_decay=0,
+        snapshot_every=1,
+        **VALID,
+    )
     terms = {f"{v}adv_{term}" for term in ("real", "fake", "generator") for v in ("", "valid_")}
     assert [terms <= line.keys() for line in metrics("run")] == [False, False, True, True]
     second, third = (checkpoint("run", f"snapshot_000000{step}.pt") for step in (2, 3))

@@ -28,6 +28,7 @@ def settings(rng):
         sensors[name] = {"train_data": f"{name}.npy", "valid_data": f"{name}.npy"}
         sensors[name]["bands"] = list(BANDS[name])
     small = {"widths": [8], "adv_widths": [8], "latent": 2, "batch_size": 2, "steps": 2}
+    small |= {"jitter": 0, "disagreement": 0}
     return small | {"sensors": sensors, "warmup": 0, "log_every": 1, "run_dir": "run"}
 
 
@@ -139,6 +140,7 @@ def test_one_backward_pass_gives_each_network_its_own_gradient(settings):
     twin = copy.deepcopy(bands["a"])
     pair = tg.Translator(cfg, {"a": twin, "b": twin}, {})
     pair.encoders[0] = pair.encoders[1] = model.encoders[0]
+    pair.shared = model.shared
     pair.whiteners[0] = pair.whiteners[1] = model.whiteners[0]
     scenes = scenes._replace(noise=torch.zeros_like(mean))
     expected = torch.distributions.kl_divergence(posterior, prior).mean()

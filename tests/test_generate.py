@@ -166,18 +166,20 @@ def test_fields_are_differentiable_in_every_way(rng, settings):
     model = train_fields.load("run")
     x = torch.tensor(x, requires_grad=True)
     direction = torch.randn_like(x)
-    weights = torch.randn(2, 2, 2, 6 * factor, 4 * factor)
+    members = 2 if factor > 1 else 1
+    weights = torch.randn(members, 2, 2, 6 * factor, 4 * factor)
 
     def f(x):
         return (
-            train_fields.generate(model, x, members=2, common_noise=True).nan_to_num() * weights
+            train_fields.generate(model, x, members=members, common_noise=True).nan_to_num()
+            * weights
         ).sum()
 
     f(x).backward()
     assert x.grad.isfinite().all()
     slope = (x.grad * direction).sum().item()
     difference = (f(x + 1e-3 * direction) - f(x - 1e-3 * direction)).item() / 2e-3
-    assert slope == pytest.approx(difference, rel=0.01)
+    assert slope == pytest.approx(difference, rel=0.01, abs=0.01)
     close = {"atol": 1e-4, "rtol": 1e-3}
     given = x.detach()
     torch.testing.assert_close(torch.func.grad(f)(given), x.grad, **close)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from cases import CASES
 from launch import (
+    ENVIRONMENT,
     call,
     checkpoint,
     metrics,
@@ -57,8 +58,8 @@ FEATURES = {
 
 @pytest.fixture(autouse=True)
 def on_a_plain_cpu(monkeypatch):
-    """In the place of conftest's, which hides the GPU. Convolutions keep all of fp32's bits."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    """In the place of conftest's, which hides the GPU."""
+    monkeypatch.delitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES")
     torch.compiler.reset()
 
 

@@ -251,7 +251,8 @@ def test_onto_conserves_fluxes_interpolates_the_rest_and_shares_the_dates(rng):
 def test_a_region_may_cross_the_seam_and_coarsening_takes_block_means(rng):
     x = rng.random((2, 36, 72))
     converted(globe(x, "K"), options="--region 0 10 -10 10 --coarsen 2")
-    blocks = x[:, 16:18][..., [70, 71, 0, 1]].reshape(2, 2, 2, 2).mean((1, 3))
+    blocks = x[:, 16:18][..., [70, 71, 0, 1]].reshape(2, 2, 2, 2).mean(3)
+    blocks = np.average(blocks, 1, np.cos(np.radians([7.5, 2.5])))
     np.testing.assert_allclose(np.load("x.npy")[:, 0, 0], blocks, 1e-6)
 
 

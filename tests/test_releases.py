@@ -39,6 +39,11 @@ def test_it_predicts_the_same(run):
     else:  # 2bb9a26 drew the same noise for every input
         expected = np.load(f"{name}.npy")
         keys = {"input": "x.npy", "common_noise": True}
+    if name == "score_prior":  # its input's dates are not twice as far apart as training's
+        Path("coarse.about.json").unlink()
+    if name == "fields_eulerian":  # it has no noise, and its members were copies
+        keys = {"members": 1}
+        expected = expected[:1]
     call(module, "predict", "--experiment", name, **keys)
     np.testing.assert_allclose(np.load(f"{name}/prediction.npy"), expected, rtol=1e-3, atol=1e-3)
 

@@ -27,7 +27,8 @@ def examples(x, condition=None, **settings):
 
 
 def random_model(grid, **settings):
-    cfg = score.Settings(ndim=len(grid), **{"widths": (4, 4)} | settings)
+    cfg = score.Settings(ndim=len(grid), **{"widths": (4, 4), "patch": 1} | settings)
+    cfg.static_channels = cfg.linear_path = 0
     model = score.Denoiser(cfg, {"data": normalization(np.ones((1, 1, *grid)))})
     for parameter in model.unet.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
@@ -157,7 +158,7 @@ def test_the_untrained_loss_is_1_at_every_noise_level_whatever_is_missing(rng):
 
 def test_the_loss_of_a_large_box_does_not_overflow_fp16():
     batch = score.Batch(
-        torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0], (True,) * 3, PLAIN
+        torch.ones(1, 1, 128, 128, 128), None, torch.ones(1), [0], (True,) * 3, PLAIN, {}
     )
     with torch.autocast("cpu", torch.float16):
         loss = score.denoising_loss(score.Settings(), lambda x, *_: (0 * x).half(), batch)["loss"]
@@ -200,7 +201,9 @@ def test_the_sampler_gives_a_gaussian_its_width(stochasticity):
 
 
 def test_the_sampler_is_second_order():
-    coarse, middle, fine = (sampled_gaussian(sample_steps=steps) for steps in (32, 64, 128))
+    coarse, middle, fine = (
+        sampled_gaussian(sample_steps=steps, stochasticity=0) for steps in (32, 64, 128)
+    )
     assert (coarse - middle).norm() / (middle - fine).norm() == pytest.approx(4, rel=0.2)
 
 

@@ -63,7 +63,7 @@ def test_weighted_scores_events_and_months_match_the_scores_library(rain):
 
 def test_series_and_areas_match_xarray(rain):
     pred, truth = rain
-    ours = scored()
+    ours = scored("--area-weights", "equal")
     for prefix, x in {"": pred, "true_": truth}.items():
         assert ours[f"{prefix}yearly_maximum"] == pytest.approx(
             float(x.groupby("time.year").max("time").mean())

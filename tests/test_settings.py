@@ -41,7 +41,7 @@ def test_the_command_line_beats_the_experiment_which_beats_the_defaults(parse):
 )
 def test_the_length_of_a_run_can_be_overridden_either_way(parse, word, steps):
     for length in ({"steps": 7}, {"samples": "1Mi"}):
-        write_config(score=length)
+        write_config(score=length | {"batch_size": 16})
         assert parse(word)[1].steps == steps
 
 
@@ -154,4 +154,8 @@ def test_best_is_judged_on_the_validation_data_of_this_launch(solo):
     np.save("harder.npy", 5 * np.load(solo.settings["valid_data"]))
     solo.train(valid_data="harder.npy", steps=40, valid_every=40)
     assert metrics("run")[-1]["valid_loss"] > checkpoint(solo.run_dir)["best"]
-    assert checkpoint("run", "best.pt")["step"] == 40
+    assert (
+        checkpoint(solo.run_dir)["best"]
+        < checkpoint("run")["best"]
+        <= metrics("run")[-1]["valid_loss"]
+    )

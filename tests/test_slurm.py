@@ -27,6 +27,7 @@ RUN = Path("my checkout/runs/a run")
 
 def slurm(*command):
     environment = ENVIRONMENT | {"PYTHON": sys.executable}
+    del environment["GLOO_SOCKET_IFNAME"]  # run.sh must find the card itself
     return subprocess.run(
         command, env=environment, check=True, capture_output=True, text=True
     ).stdout

@@ -55,7 +55,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     demo = 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources)
     demo = 3 if "data/demo/cosmo/train_redshift" in str(getattr(cfg, "train_input", "")) else demo
     scoring = f"--ndim {cfg.ndim}"
-    if cfg.periodic != common.AUTO and all(cfg.wraps):
+    if all(cfg.wraps):
         scoring += " --periodic"
     if re.search("data/demo/cosmo.*/train_displacement", sources):
         scoring += " --box-size 250"

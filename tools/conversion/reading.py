@@ -51,7 +51,8 @@ def _open_groups(path: Path) -> dict[str, Dataset]:
     if path.suffix.lower() in TIFF:
         return {"": _open_scene(path)}
     if path.is_dir():
-        groups = xr.open_groups(path, engine="zarr", decode_cf=False, cache=False)
+        raw = options | {"mask_and_scale": False, "decode_coords": False}
+        groups = xr.open_groups(path, engine="zarr", cache=False, **raw)
         version_2 = not (path / "zarr.json").exists()  # which has a fill of 0 unless told
         for dataset in groups.values():
             for variable in dataset.variables.values():
