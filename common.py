@@ -124,8 +124,9 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
 # Settings
 def is_samples(value: object) -> bool:
     """An array, a torch Dataset or anything else that gives samples by their index."""
-    indexed = hasattr(value, "__getitem__") and (hasattr(value, "__len__") or np.ndim(value) > 0)
-    return indexed and not isinstance(value, str | dict | list | tuple | range)
+    sized = hasattr(value, "__len__") or getattr(value, "ndim", 0) > 0  # Zarr has no __len__
+    plain = isinstance(value, str | dict | list | tuple)
+    return sized and hasattr(value, "__getitem__") and not plain
 
 
 def map_leaves(change: Callable[[Any], object], nest: Json) -> Json:
@@ -560,7 +561,7 @@ class Part:
                 raise InputError(f"{rows} pass its {len(self.rows)} rows, or have a step of 0")
             self.rows = self.rows[slice(*chosen.rows)]
         require(len(self.rows), f"{chosen.path}: rows={json.dumps(chosen.rows)} selects no sample")
-        self.channels = range(self.shape[0]) if chosen.channels is None else chosen.channels
+        self.channels = list(range(self.shape[0]) if chosen.channels is None else chosen.channels)
         if not self.channels or max(self.channels) >= self.shape[0]:
             raise InputError(f"{chosen.path}: channels must be from 0 to {self.shape[0] - 1}")
         self.description = self._describe() if self.array is None else {}
@@ -608,8 +609,7 @@ class Part:
     def _describe(self) -> Json:
         """The description of the chosen rows and channels, if every file has one."""
         files = list(itertools.takewhile(bool, map(read_description, self.paths)))
-        if self.columns:
-            named = [{"name": name} for name in self.columns]
+        if named := [{"name": name} for name in self.columns]:
             files = [{"channels": named, "sides": [1], "file": path} for path in self.paths]
         if len(files) < len(self.paths) or len(files[0]["channels"]) != self.shape[0]:
             return {}
@@ -681,7 +681,7 @@ class Fields:
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         """Some cells of a sample, or all, in float64. The host only copies their bytes."""
         cells = cells or [np.arange(side) for side in self.grid]
-        planes = []
+        planes: list[Array] = []
         for part in self.parts:
             planes += map(part.sample(row).__getitem__, part.channels)
         narrow = all(plane.dtype.itemsize <= 2 or plane.dtype == np.float32 for plane in planes)
@@ -691,7 +691,7 @@ class Fields:
             for channel, plane in enumerate(planes):
                 x[channel][target] = plane[source]
         if self.hidden is not None:
-            x[self.hidden[:, *np.ix_(*cells)]] = np.nan
+            x[self.hidden[np.ix_(np.arange(len(x)), *cells)]] = np.nan
         return to_device(x, device).double()
 
     def slabs(self) -> list[Cells]:
@@ -807,7 +807,7 @@ class Normalization:
             maximum=high,
             missing=1 - count / (len(rows) * math.prod(fields.grid)),
             never_seen=functools.reduce(torch.logical_and, masks).expand(fields.shape[1:]),
-            checksums=torch.tensor([zlib.crc32(np.array(x, "u4")) for x in checksums.T.tolist()]),
+            checksums=torch.tensor([zlib.crc32(x.int().numpy().tobytes()) for x in checksums.T]),
             empty=empty,
             extreme_rows=torch.tensor(rows)[torch.stack([lows.argmin(0), highs.argmax(0)])],
             description=json.dumps(undated),

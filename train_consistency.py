@@ -185,7 +185,7 @@ COMPONENTS = {  # for each coordinate, the names of a vector's component along i
 }
 CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = "/sys/fs/cgroup"
-BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
+BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 CROP_TRIES = 100  # for one that is not all missing
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
 DROWNING = 2  # a scale counts as lost under noise of this many times its power
@@ -721,6 +721,12 @@ class Downscaler:
         weights = beside(y, weights).view(-1, *[1] * len(wraps), 2)
         self.smooth = (smooth + self.interpolate((self.predictors * weights).sum(-1))).float()
         self.start = self.smooth.nan_to_num()
+
+    def select(self, rows: Tensor) -> "Downscaler":
+        chosen = copy.copy(self)
+        for name in ("y", "area", "present", "predictors", "smooth", "start"):
+            setattr(chosen, name, getattr(self, name)[rows])
+        return chosen
 
     def interpolate(self, y: Tensor) -> Tensor:
         return interpolate_blocks(y, self.factor, self.wraps)
@@ -1737,7 +1743,7 @@ def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
     if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
         blocks = [size for side in fields.grid for size in (side, factor)]
         unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
 
 
 def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
@@ -2126,6 +2132,7 @@ class Limits:
         low = low.nan_to_num(-math.inf, neginf=-math.inf)
         high = high.nan_to_num(math.inf, posinf=math.inf)
         trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
         self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
         names = [channel.get("name") for channel in norm.about.get("channels", ())]
         pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
@@ -2148,7 +2155,8 @@ class Limits:
                 kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
             return (floor + kept).where((kept != room) & ~room.isnan(), x)
 
-        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        x = lift(x, self.low, self.trace) if self.has_low else x
+        x = -lift(-x, -self.high) if self.has_high and means else x
         for least, most in self.extremes:
             channels = list(x.split(1, self.axis))
             span = channels[most] - channels[least]
@@ -2169,7 +2177,7 @@ def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
 
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
     about["channels"] = norm.about.get("channels", [{}] * norm.channels)
     if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
         about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
@@ -2193,10 +2201,16 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
     """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
 
     def means(x: Tensor) -> Tensor:
-        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
         return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
 
     return means
+
+
+def in_turn(turn: int, members: int, count: int) -> int:
+    """The sample's number through all members. A field's members follow each other."""
+    row, member = divmod(turn, members)
+    return member * count + row
 
 
 class Sampler:
@@ -2237,7 +2251,9 @@ class Sampler:
                 given_latitudes(cfg, grid[-2]) or self.description, self.device
             )
             rows = common.spread_out(self.count, 256)
-            smooth = (self.downscaler([row]).smooth[0] for row in rows)
+            starts = range(0, len(rows), self.batch_size)
+            batches = (self.downscaler(rows[at : at + self.batch_size]).smooth for at in starts)
+            smooth = itertools.chain.from_iterable(batches)
             self.sigma = choose_level(cfg, model.spectrum, smooth)
 
         members = [cfg.members] if cfg.members else []
@@ -2251,8 +2267,10 @@ class Sampler:
         return int(rng.integers(2**63))
 
     def downscaler(self, rows: list[int]) -> Downscaler:
-        coarse = torch.stack([self.input.read(row, device=self.device) for row in rows])
-        return Downscaler(self.model, coarse, self.area, self.cfg.factor, self.cfg.wraps)
+        distinct, places = np.unique(rows, return_inverse=True)  # members share their start
+        coarse = torch.stack([self.input.read(row, device=self.device) for row in distinct])
+        given = Downscaler(self.model, coarse, self.area, self.cfg.factor, self.cfg.wraps)
+        return given.select(to_device(places, self.device))
 
     def denoise(self, x: Tensor, seeds: list[int], context: Context) -> Tensor:
         """Each further pass adds a third of the last noise, or 1 (Song et al., algorithm 1)."""
@@ -2268,7 +2286,8 @@ class Sampler:
         """A piece is one member of one field."""
         cfg = self.cfg
         for first in pieces[:: self.batch_size]:
-            samples = range(first, min(first + self.batch_size, pieces.stop))
+            turns = range(first, min(first + self.batch_size, pieces.stop))
+            samples = [in_turn(turn, cfg.members or 1, self.count) for turn in turns]
             rows = [sample % self.count for sample in samples]
             seeds = [self.seed(sample) for sample in samples]
             context = select_samples(self.context, rows)

@@ -226,7 +226,7 @@ CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = "/sys/fs/cgroup"
 FOLDS = 5  # of the training data, for the linear path
 CROP_TRIES = 100  # for one that is not all missing
-BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
+BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
 SCORED = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}  # by the CRPS
 EMBEDDING = 64  # numbers that carry a sample's parameters to each block
@@ -701,7 +701,8 @@ class Emulator(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # 16 bits would round the detail away
             z = to_patches(x, patch) @ self.whitening
         if maps := context.maps(self.static, len(x)):
-            z = torch.cat([z, to_patches(torch.cat(maps, dim=1), patch)], dim=-1)
+            patches = to_patches(torch.cat(maps, dim=1), patch)
+            z = torch.cat([z, patches.expand(*z.shape[:-1], -1)], dim=-1)  # samples may share them
         numbers = [each for each in (draws, context.parameters) if each is not None]
         change = self.vnet(z, wraps, torch.cat(numbers, dim=1) if numbers else None)
         change = centre(from_patches(change, patch), grid).float()
@@ -1806,15 +1807,18 @@ def read_input(
 ) -> Tensor:
     """(rows, inputs + noises, *sides): the normalized input at some cells of the target's grid."""
 
+    distinct, places = np.unique(rows, return_inverse=True)  # members share their input
+
     def read(own: Cells) -> Tensor:
-        x = norms["input"].encode(torch.stack([fields.read(row, own, device) for row in rows]))
+        x = norms["input"].encode(torch.stack([fields.read(row, own, device) for row in distinct]))
         if input_noise:
-            other_seeds = [seed ^ 1 for seed in seeds]
+            other_seeds = [seeds[0] ^ 1]  # the rows that are mixed share their noise
             x = x + input_noise * uniform_noise(other_seeds, fields.channels, own, device)
         return x
 
     origin = 0 if cfg.alignment == "corner" else (cfg.factor - 1) / 2  # of the first coarse point
     x = interpolate_cells(read, [(x - origin) / cfg.factor for x in cells], fields.grid, cfg.wraps)
+    x = x.index_select(0, to_device(places, device)) if len(rows) > 1 else x
     if noises := count_noises(cfg, norms):
         axes = zip(cells, fields.grid, cfg.wraps, strict=True)
         fine = [along % (side * cfg.factor) if wrap else along for along, side, wrap in axes]
@@ -2057,7 +2061,7 @@ def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
     if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
         blocks = [size for side in fields.grid for size in (side, factor)]
         unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
 
 
 def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
@@ -2552,6 +2556,7 @@ class Limits:
         low = low.nan_to_num(-math.inf, neginf=-math.inf)
         high = high.nan_to_num(math.inf, posinf=math.inf)
         trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
         self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
         names = [channel.get("name") for channel in norm.about.get("channels", ())]
         pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
@@ -2574,7 +2579,8 @@ class Limits:
                 kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
             return (floor + kept).where((kept != room) & ~room.isnan(), x)
 
-        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        x = lift(x, self.low, self.trace) if self.has_low else x
+        x = -lift(-x, -self.high) if self.has_high and means else x
         for least, most in self.extremes:
             channels = list(x.split(1, self.axis))
             span = channels[most] - channels[least]
@@ -2595,7 +2601,7 @@ def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
 
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
     about["channels"] = norm.about.get("channels", [{}] * norm.channels)
     if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
         about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
@@ -2619,7 +2625,7 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
     """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
 
     def means(x: Tensor) -> Tensor:
-        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
         return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
 
     return means
@@ -2627,14 +2633,24 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
 
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
     """What the linear path takes of some samples of the input."""
-    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in rows])
+    distinct, places = np.unique(rows, return_inverse=True)
+    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in distinct])
     table = sampler.context.parameters
-    parameters = None if table is None else table[to_device(rows, table.device)]
-    return regression.features(sampler.model.norms["input"].encode(x), parameters)
+    parameters = None if table is None else table[to_device(distinct, table.device)]
+    features = regression.features(sampler.model.norms["input"].encode(x), parameters)
+    return features[to_device(places, features.device)]
 
 
-def slices(tile: list[range]) -> list[slice]:
-    return [slice(own.start, own.stop) for own in tile]
+def cut_out(x: Tensor, tile: list[range]) -> Tensor:
+    for axis, own in enumerate(tile, start=-len(tile)):
+        x = x.narrow(axis, own.start, len(own))
+    return x
+
+
+def in_turn(turn: int, members: int, count: int) -> int:
+    """The sample's number through all members. A field's members follow each other."""
+    row, member = divmod(turn, members)
+    return member * count + row
 
 
 class Sampler:
@@ -2693,7 +2709,7 @@ class Sampler:
         rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
         return int(rng.integers(2**63))
 
-    def draw_tile(self, samples: range, tile: list[range]) -> Tensor:
+    def draw_tile(self, samples: list[int], tile: list[range]) -> Tensor:
         """(samples, C, *sides) in physical units, as the whole box would give them."""
         cfg = self.cfg
         rows = [sample % self.count for sample in samples]
@@ -2711,8 +2727,7 @@ class Sampler:
         context = select_samples(self.context, rows)
         if cfg.static_channels or context.static is not None:
             crop = Crop(fold(outer, self.grid, cfg.wraps), np.ones(cfg.ndim), np.arange(cfg.ndim))
-            places = places_of(crop, self.grid, self.device)
-            context = context._replace(places=places.expand(len(rows), *places.shape))
+            context = context._replace(places=places_of(crop, self.grid, self.device)[None])
         draws = None
         if cfg.noise_numbers:
             rngs = map(np.random.default_rng, seeds)
@@ -2725,7 +2740,7 @@ class Sampler:
 
         own_cells = [slice(len(own)) for own in tile]
         y = self.model.norms["data"].decode(y[..., *own_cells])
-        known = ~unseen[..., *own_cells] & ~self.absent[:, *slices(tile)]
+        known = ~unseen[..., *own_cells] & ~cut_out(self.absent, tile)
         if cfg.conserve:
             y, known = self.conserve(self.limits.clip(y), known, rows, tile)
         else:
@@ -2742,15 +2757,16 @@ class Sampler:
         y = torch.stack([self.input.read(row, blocks, self.device) for row in rows])
         known = known & repeat_blocks(~y.isnan(), factor)
         y = y.maximum(beside(y, log_floor(norm))).where(beside(y, norm.log), y).nan_to_num()
-        area = known * self.areas[*slices(tile)]
+        area = known * cut_out(self.areas, tile)
         x = conserve_blocks(x.where(known, 0), y, area, factor, norm)
         return self.limits.apply(x, block_means_of(area, factor)), known
 
     def draw(self, pieces: range) -> Iterator[Block]:
         """A piece is one strip of one member of one sample."""
         for first in pieces[:: self.batch_size]:
-            sample, strip = divmod(first, len(self.strips))
-            samples = range(sample, sample + min(self.batch_size, pieces.stop - first))
+            turn, strip = divmod(first, len(self.strips))
+            turns = range(turn, turn + min(self.batch_size, pieces.stop - first))
+            samples = [in_turn(each, self.cfg.members or 1, self.count) for each in turns]
             across = self.strips[strip]
             tiles = [self.draw_tile(samples, [*across, along]) for along in self.along]
             corner = [0, *(cells.start for cells in across), 0]

@@ -180,7 +180,7 @@ COMPONENTS = {  # for each coordinate, the names of a vector's component along i
 CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = "/sys/fs/cgroup"
 CROP_TRIES = 100  # for one that is not all missing
-BATCH_CELLS = 2**16  # of small scenes, that `predict` takes at once
+BATCH_CELLS = 2**14  # of small scenes, that `predict` takes at once
 FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
 SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
 
@@ -1437,7 +1437,7 @@ def fit_band_norms(cfg: Settings, bands: Bands, train: Split) -> Norms:
     norms = {}
     for name, fields in train.items():
         places = [order.index(band) for band in bands[name]]
-        transform = tuple(transforms[at] for at in places)
+        transform = cast(Transforms, tuple(transforms[at] for at in places))
         epsilon = tuple(epsilons[at] for at in places)
         vectors = band_vectors(cfg, bands, name)
         norms[name] = fit_norm(cfg, fields, transform, epsilon, vectors)
@@ -1667,7 +1667,7 @@ def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
     if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
         blocks = [size for side in fields.grid for size in (side, factor)]
         unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
 
 
 def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
@@ -1951,6 +1951,7 @@ class Limits:
         low = low.nan_to_num(-math.inf, neginf=-math.inf)
         high = high.nan_to_num(math.inf, posinf=math.inf)
         trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
         self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
         names = [channel.get("name") for channel in norm.about.get("channels", ())]
         pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
@@ -1973,7 +1974,8 @@ class Limits:
                 kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
             return (floor + kept).where((kept != room) & ~room.isnan(), x)
 
-        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        x = lift(x, self.low, self.trace) if self.has_low else x
+        x = -lift(-x, -self.high) if self.has_high and means else x
         for least, most in self.extremes:
             channels = list(x.split(1, self.axis))
             span = channels[most] - channels[least]
@@ -1994,7 +1996,7 @@ def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
 
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
     about["channels"] = norm.about.get("channels", [{}] * norm.channels)
     if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
         about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()

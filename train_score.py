@@ -1795,7 +1795,7 @@ def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
     if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
         blocks = [size for side in fields.grid for size in (side, factor)]
         unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = unseen.all(tuple(range(2, unseen.ndim, 2)))
+        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
 
 
 def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
@@ -2288,6 +2288,7 @@ class Limits:
         low = low.nan_to_num(-math.inf, neginf=-math.inf)
         high = high.nan_to_num(math.inf, posinf=math.inf)
         trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
+        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
         self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
         names = [channel.get("name") for channel in norm.about.get("channels", ())]
         pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
@@ -2310,7 +2311,8 @@ class Limits:
                 kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
             return (floor + kept).where((kept != room) & ~room.isnan(), x)
 
-        x = -lift(-lift(x, self.low, self.trace), -self.high)
+        x = lift(x, self.low, self.trace) if self.has_low else x
+        x = -lift(-x, -self.high) if self.has_high and means else x
         for least, most in self.extremes:
             channels = list(x.split(1, self.axis))
             span = channels[most] - channels[least]
@@ -2331,7 +2333,7 @@ def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
 
 def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
     """The trained channels, at the place and the dates of the input that `given` describes."""
-    about = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
+    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
     about["channels"] = norm.about.get("channels", [{}] * norm.channels)
     if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
         about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
@@ -2355,7 +2357,7 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
     """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
 
     def means(x: Tensor) -> Tensor:
-        weights = area[..., : x.shape[1], *[slice(None)] * (x.ndim - 2)].expand_as(x).double()
+        weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
         return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
 
     return means
@@ -2363,10 +2365,12 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
 
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
     """What the linear path takes of some samples of the input."""
-    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in rows])
+    distinct, places = np.unique(rows, return_inverse=True)
+    x = torch.stack([sampler.input.read(row, device=sampler.device) for row in distinct])
     table = sampler.context.parameters
-    parameters = None if table is None else table[to_device(rows, table.device)]
-    return regression.features(sampler.model.norms["input"].encode(x), parameters)
+    parameters = None if table is None else table[to_device(distinct, table.device)]
+    features = regression.features(sampler.model.norms["input"].encode(x), parameters)
+    return features[to_device(places, features.device)]
 
 
 class Sampler:

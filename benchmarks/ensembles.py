@@ -4,14 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 import common
 from common import Array
 from tools.conversion import grids
+from tools.metrics.calibration import Calibration, Ensemble
 from tools.metrics.errors import fair_crps
 
-from .harness import experiment, mean_spectra, runs_of, spread_skill
+from .harness import experiment, mean_spectra, peer, runs_of, spread_skill
 
+STATIONS = 40
 # Each experiment's factors in space and time.
 CASES = {
     "consistency_mrms": [(2, 1), (4, 1), (8, 1)],
@@ -67,3 +71,68 @@ def spread(_: Path) -> dict[str, Any]:
             figures[title] = {key: downscale(name, run, *factors) for key, run in runs.items()}
     common.require(figures, f"no run of {', '.join(CASES)} is in runs/; train one")
     return figures
+
+
+def calibration(_: Path) -> dict[str, Any]:
+    """Each half of the validation data, by a calibration that is fitted to the other half."""
+    figures = {}
+    cases = [("fields_t2m", 4), ("consistency_mrms", 4), ("consistency_mrms", 8)]
+    for name, factor in (case for case in cases if runs_of(case[0])):
+        script, cfg = experiment(name)
+        truth = np.load(cfg.valid_data)
+        y = grids.block_means(truth, factor)
+        raw = script.generate(script.load(runs_of(name)[0]), y, factor=factor, members=8)
+        gaps: list[int] | None = [] if "t2m" in name else None
+        area = np.ones(truth.shape[2:])
+        corrected = np.empty_like(raw)
+        halves = np.array_split(np.arange(len(truth)), 2)
+        for own, other in (halves, halves[::-1]):
+            past = Ensemble(raw[:, other, 0], area, gaps)
+            fitted = Calibration(past, common.Fields("truth", truth[other], 2), 0, {})
+            corrected[:, own, 0] = np.stack(
+                [*fitted.correct(Ensemble(raw[:, own, 0], area, gaps))], 1
+            )
+        found = {"raw": raw, "calibrated": corrected}
+        figures[f"{name}, {factor}x"] = {key: scores(x, truth, factor) for key, x in found.items()}
+        if gaps is not None:
+            smooth = grids.interpolate(y, factor, 1, cfg.wraps)
+            details = {key: x - smooth for key, x in (found | {"truth": truth[None]}).items()}
+            figures[f"{name}, {factor}x"]["detail_lag1"] = {
+                key: np.corrcoef(x[:, 1:].ravel(), x[:, :-1].ravel())[0, 1]
+                for key, x in details.items()
+            }
+    common.require(figures, "no run of fields_t2m or consistency_mrms is in runs/; train one")
+    return figures
+
+
+def observing(_: Path) -> dict[str, Any]:
+    """The first two validation days, beside interpolation, whose CRPS is its absolute error."""
+    script, cfg = experiment("score_t2m")
+    model = script.load(cfg.run_dir)
+    truth = np.load(cfg.valid_data)[12:60]  # from midnight
+    daily = grids.block_means(truth.reshape(2, 24, *truth.shape[1:]).mean(1), 4)
+    keys = {"factor": 4, "time_factor": 24, "time_mean": True}
+    drawn = {"daily means": script.generate(model, daily, **keys, members=4)}
+    interpolated = {"daily means": grids.interpolate(daily, 4, 24, cfg.wraps, time_mean=True)}
+
+    places = 2 * torch.rand(1, 1, STATIONS, 2, generator=torch.Generator().manual_seed(0)) - 1
+
+    def at_stations(x: torch.Tensor) -> torch.Tensor:
+        return F.grid_sample(x, places.expand(len(x), -1, -1, -1), align_corners=True)[:, 0, 0]
+
+    y = at_stations(torch.from_numpy(truth)).numpy()
+    drawn["stations"] = script.generate(model, y, observe=at_stations, length=len(truth), members=4)
+    sides = np.array(truth.shape[2:])
+    points = (places[0, 0].numpy()[:, ::-1] + 1) / 2 * (sides - 1)
+    spline = peer("scipy.interpolate").RBFInterpolator(points, y.T, kernel="linear")
+    interpolated["stations"] = spline(np.indices(truth.shape[2:]).reshape(2, -1).T).T.reshape(
+        truth.shape
+    )
+    return {
+        name: {
+            "crps": fair_crps(x, truth).mean(),
+            "spread_skill": spread_skill(x - truth),
+            "interpolation": abs(interpolated[name] - truth).mean(),
+        }
+        for name, x in drawn.items()
+    }

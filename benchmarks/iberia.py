@@ -1,17 +1,20 @@
 """Downscaling Iberian winters, beside the classical methods. docs/iberia.md makes the files."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import common
-from common import Array
+from common import Array, Fields
+from tools.metrics.calibration import Calibration, Ensemble
 from tools.metrics.errors import fair_crps
 
-from .harness import experiment, runs_of
+from .harness import experiment, spread_skill, trained
 
 MEMBERS = 16
+FOLDS = 4
 FOLDER = Path("data/iberia_npy")
 COMPONENTS = 60  # of the predictors, for both classical methods
 RIDGE = 0.03  # beside the variance of one standardized predictor
@@ -52,46 +55,100 @@ def regression(past: Array, now: Array, observed: Array) -> Array:
     return members
 
 
-def scores(members: Array, truth: Array) -> dict[str, Any]:
+def scores(members: Array, truth: Array, winters: Array) -> dict[str, Any]:
+    """For each channel. `winters` numbers each day's winter."""
     figures = {}
     for channel, name in enumerate(("rain", "temperature")):
-        known = ~np.isnan(truth[:, channel]) & ~np.isnan(members[:, :, channel]).any(0)
-        x = members[:, :, channel][:, known].astype(np.float64)
-        y = truth[:, channel][known]
-        means = np.nanmean(
-            np.where(known, members[:, :, channel] - truth[:, channel], np.nan), (2, 3)
-        )
-        own = {"crps": fair_crps(x, y).mean(), "bias": (x - y).mean()}
-        for title, errors in {"spread_skill": x - y, "domain_spread_skill": means}.items():
-            spread = errors.var(0, ddof=1).mean() * (len(x) + 1) / len(x)
-            own[title] = np.sqrt(spread / (errors.mean(0) ** 2).mean())
+        known = ~np.isnan(truth[:, channel]).any(0)
+        x = members[:, :, channel][..., known].astype(np.float64)
+        y = truth[:, channel][:, known]
+        errors = x - y
+        apart = [errors[:, winters == winter] for winter in np.unique(winters)]
+        weeks = [each[:, :84].reshape(len(x), 12, 7, -1).mean(2) for each in apart]
+        views = {"days": errors, "domain": errors.mean(2), "weeks": np.concatenate(weeks, 1)}
+        views["winters"] = np.stack([each.mean(1) for each in apart], 1)
+        crps = fair_crps(x, y).mean(1)
+        own = {"crps": crps.mean(), "bias": errors.mean()}
+        own["crps_of_folds"] = [
+            crps[winters // 5 == fold].mean() for fold in np.unique(winters // 5)
+        ]
+        own["spread_skill"] = {title: spread_skill(view) for title, view in views.items()}
         if name == "rain":
-            own["wet_days"] = [(x > 1).mean(), (y > 1).mean()]
+            own["relative_bias"] = errors.mean() / y.mean()
+            own["zeros"] = [(x == 0).mean(), (y == 0).mean()]
             own["percentile_99"] = [np.quantile(x, 0.99), float(np.quantile(y, 0.99))]
         figures[name] = own
     return figures
 
 
+def calibrated(members: Array, truth: Array, winters: Array) -> Array:
+    """Each fold, by a calibration that is fitted to the three others."""
+    corrected = np.empty_like(members)
+    area = np.ones(truth.shape[2:])
+    for fold, channel in itertools.product(range(FOLDS), range(truth.shape[1])):
+        own = winters // 5 == fold
+        past, new = (
+            Ensemble(
+                members[:, rows, channel],
+                area,
+                (np.flatnonzero(np.diff(winters[rows])) + 1).tolist(),
+            )
+            for rows in (~own, own)
+        )
+        fitted = Calibration(past, Fields("truth", truth[~own], 2), channel, {})
+        corrected[:, own, channel] = np.stack(list(fitted.correct(new)), axis=1)
+    return corrected
+
+
+def network(name: str, fold: int, own: Array, arrays: list[Array]) -> Array:
+    """A fold's members, from a run on the other folds, which resumes if it is there."""
+    observed, predictors, calendar = arrays
+    run = Path(f"runs/folds/{name}_{fold}")
+    if not (run / "members.npy").exists():
+        keys = {"train_data": observed, "train_input": predictors, "train_parameters": calendar}
+        keys = {key: x[~own] for key, x in keys.items()}
+        unset = dict.fromkeys(("valid_data", "valid_input", "valid_parameters"))
+        script, cfg = experiment(name, **keys, **unset, run_dir=str(run))
+        model, _ = trained(script, cfg)
+        members = script.generate(model, predictors[own], parameters=calendar[own], members=MEMBERS)
+        np.save(run / "members.npy", members)
+    return np.asarray(np.load(run / "members.npy"))
+
+
+def twenty_winters() -> tuple[list[Array], Array]:
+    """The observations, predictors and parameters; and the number of each day's winter."""
+    arrays = [
+        np.concatenate([np.load(FOLDER / name.format(split)) for split in ("train", "valid")])
+        for name in ("observed/{}.npy", "ncep/{}.npy", "ncep/{}.calendar.npy")
+    ]
+    dates = [
+        common.read_description(FOLDER / f"observed/{split}.npy")["times"]
+        for split in ("train", "valid")
+    ]
+    winters = np.array([int(date[:4]) + (date[5:7] == "12") for date in itertools.chain(*dates)])
+    return arrays, winters - winters[0]
+
+
 def iberia(_: Path) -> dict[str, Any]:
-    """The runs score_iberia and fields_iberia, where they exist, on the five held-out winters."""
-
-    def load(name: str) -> Array:
-        return np.array(common.open_array(str(FOLDER / f"{name}.npy")))
-
-    observed, truth, past, now = (
-        load(f"{a}/{b}") for a in ("observed", "ncep") for b in ("train", "valid")
-    )
-    days = np.random.default_rng(0).integers(len(observed), size=(MEMBERS, len(truth)))
-    figures = {"climatology": scores(observed[days], truth)}
-    for title, channels in {"": 5, ", with neighbouring days": None}.items():
-        components = principal_components(past[:, :channels], now[:, :channels])
-        for method in (analogues, regression):
-            figures[method.__name__ + title] = scores(method(*components, observed), truth)
-    for name in ("fields_iberia", "score_iberia"):
-        script = experiment(name)[0]
-        for run in runs_of(name):
-            keys = {"members": MEMBERS, "parameters": load("ncep/valid.calendar")}
-            figures[run.name] = scores(script.generate(script.load(run), now, **keys), truth)
+    """Four folds of five winters. Every method has the same predictors, drift and calibration."""
+    arrays, winters = twenty_winters()
+    observed, predictors, calendar = arrays
+    folds: dict[str, list[Array]] = {"analogues": [], "regression": [], "fields_iberia": []}
+    for fold in range(FOLDS):
+        own = winters // 5 == fold
+        past, now = principal_components(predictors[~own], predictors[own])
+        when = (calendar - calendar[~own].mean(0)) / calendar[~own].std(0)
+        for method, weight in ((analogues, 0.05), (regression, 1)):
+            given = np.hstack([past, weight * when[~own]]), np.hstack([now, weight * when[own]])
+            folds[method.__name__].append(method(*given, observed[~own]))
+        folds["fields_iberia"].append(network("fields_iberia", fold, own, arrays))
+    figures = {}
+    for name, each in folds.items():
+        members = np.concatenate(each, axis=1).astype(np.float32)
+        figures[name] = scores(members, observed, winters)
+        figures[f"{name}, calibrated"] = scores(
+            calibrated(members, observed, winters), observed, winters
+        )
     return figures
 
 

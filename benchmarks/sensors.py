@@ -165,6 +165,9 @@ def bands(folder: Path) -> dict[str, Any]:
             truth["green"] = load("data/sat_landsat8_oli/valid.npy")[:, 2]
         case = Case(cfg.sensors, cfg.source, cfg.target, truth)
         figures |= {run.name: case.scores(run) | case.baselines for run in runs_of(name)}
+        if truth:
+            blue_and_red = load(case.a["valid_data"])[:, 1:3].mean(1)
+            figures["mean of blue and red"] = {"mae": abs(blue_and_red - truth["green"]).mean()}
     if (run := Path("runs/gan")).exists():
         sensors = experiment("gan")[1].sensors
         cases = {f"{s} to {t}": Case(sensors, s, t) for s, t in itertools.permutations("abc", 2)}

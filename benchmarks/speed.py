@@ -23,7 +23,18 @@ from torch_ema import ExponentialMovingAverage
 import common
 from tools.conversion.grids import block_means
 
-from .harness import DEMOS, ROUNDS, TURN, drive, experiment, joined, on_random_data, turn
+from .harness import (
+    DEMOS,
+    ROUNDS,
+    TURN,
+    drive,
+    experiment,
+    joined,
+    now,
+    on_random_data,
+    runs_of,
+    turn,
+)
 
 # Each experiment's channels and side; then the side and the batch that a CPU takes instead.
 PUBLISHED = {
@@ -244,4 +255,38 @@ def gpu(folder: Path, device: str = "cuda") -> dict[str, Any]:
             title = f"{name}, {precision}, {'compiled' if compiled else 'eager'}"
             figures[title] = exercise(script, cfg, rounds=3 if on_gpu else 1)
             print(title, figures[title])
+    return figures
+
+
+def timed(call: Callable[..., Tensor], seconds: list[float], *args: object) -> Tensor:
+    start = now()
+    result = call(*args)
+    seconds.append(now() - start)
+    return result
+
+
+def generating(_: Path) -> dict[str, Any]:
+    """For each run there is: a sample's time in `generate`, and the share of it in the network."""
+    cases = {"fields_iberia": 8, "gan_goes": 8, "consistency_t2m": 8, "score_iberia": 1}  # members
+    figures = {}
+    for name in filter(runs_of, cases):
+        script, cfg = experiment(name)
+        model = script.load(cfg.run_dir)
+        keys: dict[str, Any] = {"members": cases[name]}
+        if (parameters := Path(cfg.run_dir, "parameters.npy")).exists():
+            keys["parameters"] = np.load(parameters)
+        x = common.open_array(f"{cfg.run_dir}/input.npy")  # as run.sh leaves it
+        method = "translate" if name == "gan_goes" else "forward"
+        inside: list[float] = []
+        with mock.patch.object(
+            model, method, functools.partial(timed, getattr(model, method), inside)
+        ):
+            start = now()
+            script.generate(model, x, **keys)
+            seconds = now() - start
+        figures[name] = {
+            "ms": 1000 * seconds / len(x) / cases[name],
+            "network_share": sum(inside) / seconds,
+        }
+    common.require(figures, f"no run of {', '.join(cases)} is in runs/; make one with run.sh")
     return figures

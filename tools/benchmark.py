@@ -7,6 +7,7 @@ Speed, on random data of each experiment's shape:
     published    the same at the published widths; `throughput` includes it on a GPU
     gpu          the published sizes in bf16 and fp16, compiled and not, to a resume and predict
     pipeline     the share of a step spent waiting for crops from large files
+    generating   `generate` beside the batched network alone
     loading      samples a second that one core can read
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
@@ -26,12 +27,14 @@ Skill:
     superres     the runs fields_superres*, side by side
     t2m          fields_t2m with a discriminator and without, beside bicubic interpolation
     spread       the downscalers' runs on real data: CRPS, spectra and spread/skill
+    calibration  those of fields_t2m and consistency_mrms, before and after calibrate.py
+    observing    hourly temperature from daily means and from stations, by the run score_t2m
     bands        the runs of train_gan.py, beside regression and boosting (the `bench` extra)
     disagree     writes the data of gan_disagreeing
     shortcuts    the runs score and score_mrms, sampled with few evaluations and with many
 
 Conditioning:
-    iberia       the runs fields_iberia and score_iberia, beside analogues and regression
+    iberia       fields_iberia on four folds, calibrated, beside analogues and regression
     correction   the Iberian study's corrected temperatures: their monthly bias, and their warming
     cosmologies  the runs fields_cosmologies*, beside the Zel'dovich approximation
     holes        a posterior with holes in its input, against the exact one
@@ -62,13 +65,13 @@ from common import Json, exit_on_bad_input, expand
 from .conversion.owned import require_own
 
 FILES = {  # of benchmarks/, each with its benchmarks
-    "speed": ("throughput", "published", "gpu"),
+    "speed": ("throughput", "published", "gpu", "generating"),
     "loading": ("pipeline", "loading"),
     "scaling": ("ranks",),
     "memory": ("activations", "memory", "tools"),
     "peers": ("quality", "sampling", "shortcuts"),
     "skill": ("wiener", "shells", "rain", "boxes", "superres", "t2m"),
-    "ensembles": ("spread",),
+    "ensembles": ("spread", "calibration", "observing"),
     "sensors": ("bands", "disagree"),
     "iberia": ("iberia", "correction"),
     "conditioning": ("cosmologies", "holes", "finetune", "hourly", "geography", "darcy"),

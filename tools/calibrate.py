@@ -51,7 +51,7 @@ def calibrate(args: argparse.Namespace, scratch: Path) -> None:
     about = {"channels": channels, "sides": list(truth.grid)} | about
     output = common.Output(args.output, new.shape, about, "calibrate")
 
-    latitudes = about.get("latitudes", dated.get("latitudes", 0))
+    latitudes = (dated | about).get("latitudes", 0)
     area = np.broadcast_to(np.cos(np.radians(latitudes)), truth.grid)
     past_gaps = gaps_of(dated, args.series)
     gaps = gaps_of(about, args.series)

@@ -86,7 +86,7 @@ def draw(path: Path, maps: list[tuple[str, Array, Array]], about: Json) -> None:
         raise InputError("--plot needs matplotlib; install it with pip") from None
     rows, columns = maps[0][1].shape
     edges = [-0.5, columns - 0.5, -0.5, rows - 0.5]
-    placed = np.shape(about.get("latitudes")) == (rows, 1) and "longitude" in about["corners"]
+    placed = np.shape(about.get("latitudes", ())) == (rows, 1) and "longitude" in about["corners"]
     if placed:
         north, east = (np.array(about["corners"][kind]) for kind in ("latitude", "longitude"))
         edges = [*east[0], *north[:, 0]]

@@ -15,7 +15,7 @@ import itertools
 import math
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +110,11 @@ def seasons(group: str, series: list[Fields]) -> Iterator[tuple[list[Array], Arr
         yield [np.ones(len(each), bool) for each in series], np.ones(len(series[-1]), bool)
         return
     _, months, days = zip(*map(calendar_of, series), strict=True)
-    keys = {"month": months, "season": [each % 12 // 3 for each in months]}.get(group, days)
+    by_group: dict[str, Sequence[Array]] = {
+        "month": months,
+        "season": [x % 12 // 3 for x in months],
+    }
+    keys = by_group.get(group, list(days))
     reach = int(group) // 2 if group.isdecimal() else 0
     for key in np.unique(keys[-1]):
         pooled = [abs((each - key + 182) % 365 - 182) <= reach for each in keys]

@@ -231,7 +231,7 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
     if means and about.get("step"):  # a day's mean begins at midnight, wherever it is stamped
         first = described["time"].values[0]
         first = first.replace(hour=0, minute=0) if len(about["times"][0]) == 10 else first
-        times = first + np.arange(count) * datetime.timedelta(seconds=about["step"])
+        times = [first + datetime.timedelta(seconds=row * about["step"]) for row in range(count)]
         coordinates["time"] = ("time", times, described["time"].attrs)
     coordinates.attrs |= provenance(about)
     variables = variables_of(about, described, channels)

@@ -51,7 +51,7 @@ def _open_groups(path: Path) -> dict[str, Dataset]:
     if path.suffix.lower() in TIFF:
         return {"": _open_scene(path)}
     if path.is_dir():
-        raw = options | {"mask_and_scale": False, "decode_coords": False}
+        raw: dict[str, Any] = options | {"mask_and_scale": False, "decode_coords": False}
         groups = xr.open_groups(path, engine="zarr", cache=False, **raw)
         version_2 = not (path / "zarr.json").exists()  # which has a fill of 0 unless told
         for dataset in groups.values():
@@ -219,7 +219,7 @@ def arrange(variable: DataArray, args: argparse.Namespace) -> DataArray:
         if in_space:  # a time for each scan line: the scene has its first
             variable = variable.assign_coords({name: ((), variable[name].values.min())})
         elif len(dims) == 1 and name == times[0]:  # dates along an axis of another name
-            variable = variable.swap_dims({dims[0]: name}).drop_vars(dims[0], errors="ignore")
+            variable = variable.swap_dims({dims[0]: name}).drop_vars(dims, errors="ignore")
     time = [name for name in times if name in variable.dims][:1]
     lone = [d for d, n in variable.sizes.items() if n == 1 and d not in (*time, "station")]
     variable = variable.squeeze(lone)

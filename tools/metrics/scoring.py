@@ -68,12 +68,12 @@ def ssim(a: Array, b: Array, data_range: float) -> Array:
 
 def sliced_wasserstein(a: Array, b: Array, directions: int = 128) -> float:
     """The 1-Wasserstein distance of two sets of points (n, d), averaged over random directions."""
-    lines = np.random.default_rng(0).standard_normal((directions, a.shape[1]))
+    lines = np.random.default_rng(0).standard_normal((directions, a.shape[1])).astype(np.float32)
     lines /= np.linalg.norm(lines, axis=1, keepdims=True)
     if not len(a):
         return math.nan
     centre = b.mean(0)  # without it, float32 would round small differences away
-    lines, a, b = (x.astype(np.float32) for x in (lines, a - centre, b - centre))
+    a, b = (np.asarray(x - centre, np.float32) for x in (a, b))
     return float(
         np.mean([abs(np.sort(a @ line) - np.sort(b @ line)).mean(dtype=float) for line in lines])
     )
