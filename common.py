@@ -623,6 +623,7 @@ class Part:
         dated = all(file.get("times") for file in files)
         return files[0] | {
             "channels": [files[0]["channels"][channel] for channel in self.channels],
+            "next": None if self.chosen.rows else files[-1].get("next"),
             "gaps": (np.flatnonzero(np.diff(runs)) + 1).tolist(),
             "times": [files[file]["times"][row] for file, row in self.rows] if dated else [],
         }
