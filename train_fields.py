@@ -2631,6 +2631,16 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
     return means
 
 
+def within_training(context: Context, model: Emulator) -> Context:
+    """With a linear path, that alone extrapolates in the parameters, and the network does not."""
+    if context.parameters is None or not model.regression:
+        return context
+    norm = model.norms["parameters"]
+    ends = norm.encode(torch.stack([norm.minimum, norm.maximum]))[..., 0]
+    low, high = to_device(ends, context.parameters.device)
+    return context._replace(parameters=context.parameters.clamp(low, high))
+
+
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
     """What the linear path takes of some samples of the input."""
     distinct, places = np.unique(rows, return_inverse=True)
@@ -2724,7 +2734,7 @@ class Sampler:
         if regression := self.model.regression:
             features = read_features(self, regression, rows)
             x = torch.cat([regression(features, fold(outer, self.grid, cfg.wraps)), x], dim=1)
-        context = select_samples(self.context, rows)
+        context = within_training(select_samples(self.context, rows), self.model)
         if cfg.static_channels or context.static is not None:
             crop = Crop(fold(outer, self.grid, cfg.wraps), np.ones(cfg.ndim), np.arange(cfg.ndim))
             context = context._replace(places=places_of(crop, self.grid, self.device)[None])

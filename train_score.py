@@ -97,7 +97,7 @@ class Settings(common.Checked):
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
     sigma_median: Positive = 0.4  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
-    linear_path: bool = AUTO  # a regression on the whole input carries the mean and the trend
+    linear_path: bool = False  # a regression on the whole input carries the mean and the trend
     init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
@@ -2153,14 +2153,6 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
 
 
-def choose_linear_path(cfg: Settings, train: Split, geography: bool) -> None:
-    data = train["data"]
-    predictors = "input" in train and train["input"].channels > data.channels
-    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
-    suits = predictors and small and geography and bool(cfg.static_channels) and not cfg.augment
-    cfg.choose("linear_path", suits, "for a small region with more predictors than targets")
-
-
 def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
     scale = data_scale(cfg, data)
     side = max(32 * scale, least)
@@ -2174,7 +2166,6 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
     geography = has_geography(norms["data"].encode(sample), cfg.wraps)
     choose_maps(cfg, train, valid, geography, 8)
-    choose_linear_path(cfg, train, geography and not (cfg.holes or cfg.standardize))
     smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
     mixing = float(geography and smooth and 3 <= len(data) < 2000)
     cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
@@ -2205,7 +2196,7 @@ def load_data(
             require(getattr(cfg, key) in (None, 0, AUTO), f"{key} needs train_input; or drop it")
     else:
         require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
-    if cfg.linear_path is True and (cfg.holes or cfg.standardize):
+    if cfg.linear_path and (cfg.holes or cfg.standardize):
         raise InputError("linear_path goes with neither holes nor standardize; drop one")
     train = open_split(cfg, "train", like={})
     validated = cfg.valid_data is not None or cfg.valid_input is not None
@@ -2363,6 +2354,16 @@ def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
     return means
 
 
+def within_training(context: Context, model: Denoiser) -> Context:
+    """With a linear path, that alone extrapolates in the parameters, and the network does not."""
+    if context.parameters is None or not model.regression:
+        return context
+    norm = model.norms["parameters"]
+    ends = norm.encode(torch.stack([norm.minimum, norm.maximum]))[..., 0]
+    low, high = to_device(ends, context.parameters.device)
+    return context._replace(parameters=context.parameters.clamp(low, high))
+
+
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
     """What the linear path takes of some samples of the input."""
     distinct, places = np.unique(rows, return_inverse=True)
@@ -2412,7 +2413,8 @@ class Sampler:
                 raise InputError(
                     f"input has gaps in time before the rows {gaps}; predict each part"
                 )
-        self.most = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), cfg.batch_size)
+        cells = BATCH_CELLS if self.conditional else 4 * BATCH_CELLS  # or a prior computes twice
+        self.most = cfg.micro_batch or max(cells // math.prod(grid), cfg.batch_size)
         held = min(self.count, self.most) if self.conditional else self.count
         size = 40 * held * self.norm.channels * math.prod(grid)  # the sampler's copies, in float32
         require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
@@ -2443,7 +2445,7 @@ class Sampler:
     def denoise(
         self, x: Tensor, sigma: float, rows: Iterable[int], y: Tensor | None = None
     ) -> Tensor:
-        context = self.context
+        context = within_training(self.context, self.model)
         if context.parameters is not None:
             parameters = window_parameters(context.parameters, rows, self.cfg.window)
             context = context._replace(parameters=parameters)
@@ -2502,6 +2504,10 @@ class Sampler:
             bounded = self.limits.low.isfinite().cpu()
             norm = dataclasses.replace(norm, minimum=norm.minimum.masked_fill(bounded, -math.inf))
         x = norm.decode(x)
+        if means and not np.any(cfg.obs_noise):  # a mean at the lower bound leaves no cell above it
+            dry = repeat_blocks(y.to(self.device) <= self.limits.low, cfg.factor)
+            for step in range(cfg.time_factor if cfg.time_mean else 1):
+                x[step :: cfg.time_factor] = self.limits.low.where(dry, x[step :: cfg.time_factor])
         return self.limits.apply(x.nan_to_num(), means).where(self.present, math.nan)
 
     def draw(self, pieces: range) -> Iterator[Block]:

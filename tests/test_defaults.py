@@ -224,8 +224,8 @@ def test_the_linear_path_carries_a_trend_beyond_training_and_leaves_no_seam(rng,
     pattern = 1 + 0.3 * smooth(rng, 1)
     np.save("x.npy", x)
     np.save("y.npy", pattern * weather + 3 * pattern + 0.01 * rng.normal(size=(120, 1, 16, 16)))
-    printed = call(module, **TINY, train_data="y.npy", train_input="x.npy", bounds=None).out
-    assert "auto: linear_path=true" in printed
+    asked = {"linear_path": True} if module == "train_score" else {}
+    call(module, **TINY | asked, train_data="y.npy", train_input="x.npy", bounds=None)
     script = importlib.import_module(module)
     model = script.load("run")
     keys = {"common_noise": True} | ({"sample_steps": 4} if module == "train_score" else {})

@@ -2,17 +2,15 @@
 bands of scale; each band gets the size and the memory in time that the errors have in it."""
 
 import collections
-import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from common import Array, Fields, Json, require, spread_out
 
 from .limits import limits_of
+from .scoring import local_means
 
 SIDES = (3, 9)  # of the running means between the bands: cells, small areas, large areas, domain
 BANDS = len(SIDES) + 2
@@ -29,14 +27,12 @@ def shrink(estimate: Array, variance: Array) -> Array:
 
 def smoothed(x: Array, area: Array) -> list[Array]:
     """Fields (K, *grid), their running means and their domain's mean, over the cells with area."""
-    weighted = torch.from_numpy(np.concatenate([x * area, area[None]]))[None]
-    pool = F.avg_pool2d if area.ndim == 2 else F.avg_pool3d
+    weighted = np.concatenate([x * area, area[None]])
     levels = [x]
     for side in SIDES:
-        sums = F.pad(weighted, [side // 2] * 2 * area.ndim)
-        for kernel in np.eye(area.ndim, dtype=int) * (side - 1) + 1:
-            sums = pool(sums, kernel.tolist(), stride=1)
-        levels.append(sums[0, :-1].numpy() / sums[0, -1].numpy().clip(1e-300))
+        padded = np.pad(weighted, [(0, 0)] + [(side // 2, side // 2)] * area.ndim)
+        sums = local_means(padded, [side] * area.ndim)
+        levels.append(sums[:-1] / sums[-1].clip(1e-300))
     domain = (x * area).sum(tuple(range(1, x.ndim)), keepdims=True) / max(area.sum(), 1e-300)
     return [*levels, np.broadcast_to(domain, x.shape)]
 
@@ -284,14 +280,13 @@ def match_memory(errors: Array, own: Array, lags: Array) -> tuple[float, float, 
     The third is the anomalies' own lag-1 correlation.
     """
     rho = float(np.clip(own[1], 0, 0.98))
-    fast, lasting = np.array(
-        [*itertools.product(np.arange(0, 0.99, 0.02), np.arange(0, 0.9, 0.005))]
-    ).T
-    first = (fast + rho) / (1 + fast * rho)
-    model = (1 - lasting[:, None]) * first[:, None] ** lags + lasting[:, None] * SLOW**lags
-    misfit = model - rho**lags - (errors - own)
-    best = (misfit[:, 1:] ** 2 / lags[1:]).sum(1).argmin()
-    return fast[best], lasting[best], rho
+    fast = np.arange(0, 0.99, 0.02)
+    lasting = np.arange(0, 0.9, 0.005)[:, None, None]
+    quick = ((fast + rho) / (1 + fast * rho))[:, None] ** lags
+    misfit = (1 - lasting) * quick + lasting * SLOW**lags - rho**lags - (errors - own)
+    costs = misfit[..., 1:] ** 2 @ (1 / lags[1:])
+    share, phi = np.unravel_index(costs.argmin(), costs.shape)
+    return fast[phi], lasting[share].item(), rho
 
 
 class Filter:
