@@ -84,9 +84,7 @@ class Settings(common.Checked):
     transform: Transforms = AUTO  # none or log: one, or one per channel
     input_transform: Transforms = AUTO  # the same for the input
     log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
-    input_epsilon: Epsilons = (
-        AUTO  # the same for the input; with input_transform, auto is log_epsilon
-    )
+    input_epsilon: Epsilons = AUTO  # the input's; with an input_transform, auto is log_epsilon
     bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
     input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
 
@@ -111,9 +109,7 @@ class Settings(common.Checked):
     adv_criterion: AdversarialCriterion = "BCEWithLogitsLoss"  # or MSELoss, L1Loss, HuberLoss
     adv_weight: NonNegative = 1.0  # of the adversarial term, beside the content loss
     adv_balance: bool = True  # first scale that term's gradient to the size of the content loss's
-    adv_lr: Positive | None = (
-        AUTO  # the discriminator's peak rate, under AdamW if lr is Muon's; null is lr
-    )
+    adv_lr: Positive | None = AUTO  # the discriminator's peak learning rate; null is lr
     adv_weight_decay: NonNegative | None = None  # its weight decay; null is weight_decay
     adv_start: Natural = 0  # steps of the content loss alone, before the discriminator joins
 
@@ -1022,7 +1018,7 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
             return crps(norm, torch.stack([a, b, real]), known, guess, scale)
         return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
 
-    if not (discriminator and discriminate):
+    if discriminator is None or discriminate is None:
         return {"loss": content(fakes)}
 
     def shown(field: Tensor) -> Tensor:

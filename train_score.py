@@ -78,9 +78,7 @@ class Settings(common.Checked):
     transform: Transforms = AUTO  # none or log: one, or one per channel
     input_transform: Transforms = AUTO  # the same, for the input
     log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
-    input_epsilon: Epsilons = (
-        AUTO  # the same for the input; with input_transform, auto is log_epsilon
-    )
+    input_epsilon: Epsilons = AUTO  # the input's; with an input_transform, auto is log_epsilon
     bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
     input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
     holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps

@@ -78,6 +78,7 @@ def on_random_data(
     cfg = dataclasses.replace(cfg, run_dir=str(folder / name))
     with contextlib.redirect_stdout(None):
         script.load_data(cfg, torch.device("cpu"), {}, {})  # which settles the keys that are "auto"
+    cfg.bounds = common.AUTO  # as a benchmark may yet drop some bands
     return script, cfg
 
 

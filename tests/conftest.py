@@ -1,9 +1,11 @@
+import collections
+
 import numpy as np
 import pytest
 import torch
 
 pytest.register_assert_rewrite("launch")
-from cases import CASES, case, solo  # noqa: E402, F401
+from cases import case, solo  # noqa: E402, F401
 
 torch.set_num_threads(1)
 
@@ -14,13 +16,16 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """A test of every script runs on one of them, in turn, unless --slow asks for all."""
-    turns = {}
+    tests = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
-        script = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        if script:
-            turn = turns.setdefault(item.originalname, len(turns))
-            if script != list(CASES)[turn % len(CASES)]:
-                item.add_marker("slow")
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        for key in params.keys() & {"case", "module", "mode"}:
+            tests[item.originalname][params[key]].append(item)
+    for turn, scripts in enumerate(tests.values()):
+        for place, own in enumerate(scripts.values()):
+            if place != turn % len(scripts):
+                for item in own:
+                    item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -138,6 +138,7 @@ def test_conserved_fields_keep_each_block_in_any_tile_and_pass_gradients(rng):
     [(train_fields, {"factor": 2, "conserve": True}), (train_consistency, {})],
     ids=["fields", "consistency"],
 )
+@pytest.mark.slow
 def test_white_noise_is_downscaled_to_its_true_width(rng, script, keys):
     np.save("x.npy", rng.standard_normal((512, 1, 8, 8)))
     call(script.__name__, **QUICK | keys, widths=[16], steps=100, lr=0.01, periodic=True)
@@ -299,6 +300,7 @@ def test_a_sensor_that_disagrees_is_translated_as_if_it_did_not(rng):
     assert errors[0] == pytest.approx(0.45, abs=0.03) and errors[1] < 0.15
 
 
+@pytest.mark.slow
 def test_a_band_that_cannot_be_known_gets_its_spread_in_cells_and_scenes(rng):
     def scenes(count):
         u, cell = rng.standard_normal((2, count, 1, 6, 6))

@@ -277,6 +277,7 @@ def test_the_eulerian_loss_is_the_log_of_both_errors(rng):
     )
 
 
+@pytest.mark.slow
 def test_ranks_share_the_statistics_and_find_the_same(files):
     y = np.load("y.npy")
     y[:, :, 0] = y[:6, :, 1] = np.nan

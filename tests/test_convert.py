@@ -128,13 +128,16 @@ def test_bad_input_is_named_and_writes_nothing(weather, words, message):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file():
-    xr.Dataset({"x": (("time", "y", "z"), np.ones((200, 256, 256), np.float32))}).to_netcdf("a.nc")
-    tracemalloc.start()
-    convert("a.nc", "--variables", "x", "--output", "x.npy")
-    convert("x.npy", "--like", "x.npy", "--output", "b.nc")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < os.path.getsize("a.nc") / 4 and (xr.load_dataset("b.nc").x == 1).all()
+    peaks = []
+    for count in (8, 40, 200):  # the first only imports
+        x = np.ones((count, 256, 256), np.float32)
+        xr.Dataset({"x": (("time", "y", "z"), x)}).to_netcdf("a.nc")
+        tracemalloc.start()
+        convert("a.nc", "--variables", "x", "--output", "x.npy")
+        convert("x.npy", "--like", "x.npy", "--output", f"{count}.nc")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.1 * peaks[1] and (xr.load_dataset("200.nc").x == 1).all()
 
 
 def test_check_finds_the_usual_mistakes(rng):

@@ -67,9 +67,10 @@ def test_what_the_scripts_repeat_is_identical():
     for module in CASES:
         text = (ROOT / f"{module}.py").read_text()
         text = re.sub(r"\b(Denoiser|ConsistencyModel|Emulator|Translator)\b", "Model", text)
+        lines = text.splitlines()
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "Model":
-                versions[node.name].add(ast.get_source_segment(text, node))
+                versions[node.name].add(tuple(lines[node.lineno - 1 : node.end_lineno]))
     assert {name for name, texts in versions.items() if len(texts) > 1} == own
 
 

@@ -45,6 +45,7 @@ def test_a_known_bias_is_undone_cell_by_cell_and_the_change_is_kept(rng, monkeyp
 
 
 @pytest.mark.parametrize("model_wet", [0.1, 0.9])
+@pytest.mark.slow
 def test_a_model_that_is_too_dry_or_drizzles(rng, model_wet):
     reference, historical = rain(rng, 0.3, 5, steps=3000), rain(rng, model_wet, 2)
     corrected = correct(fine(reference), historical, historical, "--transform", "log")

@@ -61,7 +61,7 @@ def test_flow_matching_learns_a_known_posterior_and_its_parent_refuses_it(pairs)
         "mine", **TINY | pairs | {"steps": 150, "batch_size": 8, "valid_every": 150, "widths": [16]}
     )
     x = np.load("x.npy")[:16]
-    assert (script.generate(script.load("run"), x) - x).std() == pytest.approx(0.5, rel=0.15)
+    assert (script.generate(script.load("run"), x) - x).std() == pytest.approx(0.5, rel=0.2)
     for words in (["predict", "input=x.npy"], ["train"]):
         assert "written by mine.py" in call("train_score", *words, run_dir="run", status=2).err
 

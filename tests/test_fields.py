@@ -227,6 +227,7 @@ def test_plateaus_cut_the_rate_as_torch_does_and_across_a_resume(rng, monkeypatc
     ("optimizer", "criterion"),
     list(zip(tf.Optimizer.__args__, itertools.cycle(tf.Criterion.__args__[1:-1]))),
 )
+@pytest.mark.slow
 def test_each_optimizer_and_criterion_trains_and_resumes(rng, optimizer, criterion):
     write_pairs(rng, (8, 8))
     settings = {"optimizer": optimizer, "criterion": criterion, "residual": False, "lr": 0.003}

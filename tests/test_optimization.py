@@ -57,6 +57,7 @@ def test_each_network_compiles_once_and_whole_and_has_the_eager_gradients(case, 
     counters.clear()
     graphs = []
     script = importlib.import_module(case.module)
+    monkeypatch.setattr(script, "compiler_failure", lambda _: "")  # its trial is a graph too
     reduce = script.all_reduce_metrics
 
     def counted(*arguments):

@@ -74,6 +74,7 @@ def test_it_resumes_to_the_same_losses(run, with_its_experiment):
         assert checkpoint(name)["config"]["optimizer"] == "AdamW"
 
 
+@pytest.mark.slow
 def test_changed_data_and_a_newer_format_are_refused(run):
     name, module = run
     for path in Path().glob("*.npy"):

@@ -101,7 +101,12 @@ def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint_whole(solo):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write run/best.pt: File too large; free some space" in error
-    assert sorted(os.listdir("run")) == ["checkpoint.pt", "config.json", "metrics.jsonl"]
+    assert sorted(os.listdir("run")) == [
+        "checkpoint.pt",
+        "config.json",
+        "metrics.jsonl",
+        "pictures",
+    ]
     solo.train()
     assert_same_run(solo.run_dir, "run")
 
@@ -161,6 +166,7 @@ def test_the_run_folder(solo):
         "checkpoint.pt",
         "config.json",
         "metrics.jsonl",
+        "pictures",
         "snapshot_0000006.pt",
         "snapshot_0000012.pt",
     ]
@@ -207,7 +213,7 @@ def test_wandb_goes_on_in_one_run_across_a_resume(solo, monkeypatch):
             size = int.from_bytes(rest[4:6], "little")
             record, rest = records.Record.FromString(rest[7 : 7 + size]), rest[7 + size :]
             row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
-            losses |= {row["step"]: row["loss"]} if row else {}
+            losses |= {row["step"]: row["loss"]} if "loss" in row else {}
     assert losses == {line["step"]: line["loss"] for line in metrics("run")}
 
 
