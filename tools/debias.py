@@ -67,7 +67,6 @@ def quantile_delta_mapping(
     Values under `trace` are dry. Ties, and so dry days, are ranked by `noise`: where a model is too
     often dry, the days that become wet are a random choice.
     """
-    raw = (historical, projected)
     if trace is not None:
         reference, historical, projected = (
             np.where(x < trace, 0, x) for x in (reference, historical, projected)
@@ -84,12 +83,22 @@ def quantile_delta_mapping(
     # A large ratio rests on a small denominator, so beyond 2 the change is at most the difference.
     corrected = np.minimum(observed * ratio, np.maximum(2 * observed, observed + projected - past))
     dry = (corrected < trace) | ((projected == 0) & (past >= trace))
-    corrected = np.where(dry, 0 * corrected, corrected)
-    # The quantiles' ratios do not add up to the mean's (Pierce et al. 2015, J. Hydromet. 16, 2421).
-    before, after = (np.nansum(x, 0) / (~np.isnan(x)).sum(0).clip(1) for x in raw)
-    wanted = np.nansum(np.where(np.isnan(corrected), 0, observed), 0) * after
-    actual = np.nansum(corrected, 0) * before
-    factor = np.divide(wanted, actual, out=np.ones_like(actual), where=actual > 0)
+    return np.where(dry, 0 * corrected, corrected)
+
+
+def known_mean(series: Array) -> Array:
+    return np.asarray(np.nansum(series, 0) / (~np.isnan(series)).sum(0).clip(1))
+
+
+def keep_mean_change(corrected: Array, sums: Array) -> Array:
+    """Scale a series of rain to the model's relative change of the mean.
+
+    The quantiles' ratios do not add up to that (Pierce et al. 2015, J. Hydrometeor. 16, 2421).
+    `sums` are the totals of the reference, the historical run and the input, over its seasons.
+    """
+    observed, past, future = sums
+    actual = np.nansum(corrected, 0, float) * past
+    factor = np.divide(observed * future, actual, out=np.ones_like(actual), where=actual > 0)
     return corrected * factor.clip(2 / 3, 1.5)
 
 
@@ -194,6 +203,7 @@ def debias(args: argparse.Namespace) -> None:
         # Drawn row by row, so that the result does not depend on the height of the strips.
         rngs = [np.random.default_rng([args.seed, row]) for row in strip]
         noise = np.stack([rng.random((len(projected), columns)) for rng in rngs], axis=1)
+        sums = np.zeros((reference.channels, 3, len(strip), columns))
         for (pooled, in_season), (window, in_years) in itertools.product(parts, windows):
             ranked = pooled[2] & window
             own = in_season & in_years
@@ -201,9 +211,16 @@ def debias(args: argparse.Namespace) -> None:
             for channel, trace in enumerate(traces if own.any() else ()):
                 observed, past, future = (each[:, channel] for each in chosen)
                 mapped = quantile_delta_mapping(observed, past, future, trace, noise[ranked])
-                corrected[own, channel, top : top + height] = mapped[own[ranked]].clip(
-                    *limits[channel]
-                )
+                corrected[own, channel, top : top + height] = mapped[own[ranked]]
+                if trace is not None:
+                    now = future[own[ranked]]
+                    means = map(known_mean, (np.where(observed < trace, 0, observed), past, now))
+                    sums[channel] += (~np.isnan(now)).sum(0) * np.array([*means])
+        for channel, trace in enumerate(traces):
+            x = corrected[:, channel, top : top + height]
+            x[:] = (x if trace is None else keep_mean_change(x, sums[channel])).clip(
+                *limits[channel]
+            )
         order_extremes(corrected[:, :, top : top + height], about["channels"], axis=1)
     corrected.flush()
     output.finish()

@@ -99,7 +99,8 @@ class Calibration:
             self.fit_memory()
 
     def __str__(self) -> str:
-        bias = f"times {self.ratio.mean():.3g}" if self.is_rain else f"plus {self.bias.mean():.3g}"
+        change = (self.ratio if self.is_rain else self.bias).mean(where=self.known)
+        bias = f"{'times' if self.is_rain else 'plus'} {change:.3g}"
         figures = {"spread times": self.gains, "memory": self.fast, "lasting share": self.lasting}
         listed = "; ".join(f"{name} {x.round(2).tolist()}" for name, x in figures.items())
         return f"{bias}; from cells to the domain, {listed}"
@@ -137,6 +138,7 @@ class Calibration:
             size = np.sqrt((band**2).sum())
             self.bias += band * shrink(size, (chance**2).sum()) / (size + 1e-300)
         self.ratio = (1 + self.bias * counts / means.clip(1e-300)).clip(0.5, 2)
+        self.known = counts > 0
         self.climate = means / counts.clip(1)
         self.typical = means.sum() / counts.sum()
 
