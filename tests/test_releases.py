@@ -67,7 +67,10 @@ def test_it_resumes_to_the_same_losses(run, with_its_experiment):
     if Path("expected").exists():
         expected = map(json.loads, Path(f"expected/{name}.jsonl").read_text().splitlines())
         for found, line in zip(metrics(name), expected, strict=True):
-            assert {key: found[key] for key in line} == pytest.approx(line, rel=2e-3)
+            for key, value in line.items():
+                # From one CPU to another, a release's own gradient norms differ by up to 1%.
+                tolerance = 0.03 if key == "grad_norm" else 2e-3
+                assert found[key] == pytest.approx(value, rel=tolerance), key
     else:
         (line,) = metrics(name)
         assert line["loss"] == pytest.approx(np.load(f"{name}_loss.npy"), rel=1e-3)
