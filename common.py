@@ -16,6 +16,7 @@ import itertools
 import json
 import math
 import mmap
+import operator
 import os
 import re
 import shutil
@@ -1091,8 +1092,8 @@ class RunFolder(contextlib.ExitStack):
         (self.path / "stopped").unlink(missing_ok=True)
         old = metrics.read()
         new = "".join(json.dumps(line) + "\n" for line in read_log(old) if line["step"] <= step)
-        same = len(os.path.commonprefix([old, new.encode()]))  # so a kill here costs no line
-        with _writing(self.path / "metrics.jsonl"):
+        same = sum(itertools.takewhile(bool, map(operator.eq, old, new.encode())))
+        with _writing(self.path / "metrics.jsonl"):  # past the same bytes, so a kill costs no line
             metrics.truncate(metrics.seek(same))
             metrics.write(new.encode()[same:])
 

@@ -417,10 +417,11 @@ def select_samples(context: Context, rows: Sequence[int]) -> Context:
 def polynomial_terms(parameters: Tensor) -> Tensor:
     """(B, P) to (B, terms): products by rising degree, up to the fourth or about 40 terms."""
     count = parameters.shape[1]
-    degrees = [n for n in range(5) if n < 2 or math.comb(count + n, n) <= 40]
     terms = [torch.ones_like(parameters[:, 0])]
     newest = [(0, terms[0])]  # of the last degree, each with the last parameter in it
-    for _ in degrees[1:]:
+    for degree in range(1, 5):
+        if degree > 1 and len(terms) + sum(count - last for last, _ in newest) > 40:
+            break
         newest = [(at, x * parameters[:, at]) for last, x in newest for at in range(last, count)]
         terms += [x for _, x in newest]
     return torch.stack(terms, dim=1)
@@ -1931,10 +1932,11 @@ def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> No
 def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
     """What tells the files of a glob apart: the words and numbers that they do not all share."""
     names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    start = len(os.path.commonprefix(names))
-    end = len(os.path.commonprefix([name[::-1] for name in names]))
-    own = [name[start : len(name) - end] for name in names]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+    for end in (0, -1):
+        while all(names) and len({name[end] for name in names}) == 1:
+            for name in names:
+                del name[end]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
 
 
 def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
@@ -2744,9 +2746,9 @@ class Sampler:
         finite = torch.func.debug_unwrap(y.isfinite().all()).all()  # over a vmap's batch too
         require(finite, "the output is not finite; try precision=fp32")
 
-        own_cells = [slice(len(own)) for own in tile]
-        y = self.model.norms["data"].decode(y[..., *own_cells])
-        known = ~unseen[..., *own_cells] & ~cut_out(self.absent, tile)
+        own_cells = (slice(None), slice(None), *[slice(len(own)) for own in tile])
+        y = self.model.norms["data"].decode(y[own_cells])
+        known = ~unseen[own_cells] & ~cut_out(self.absent, tile)
         if cfg.conserve:
             y, known = self.conserve(self.limits.clip(y), known, rows, tile)
         else:

@@ -1667,10 +1667,11 @@ def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> No
 def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
     """What tells the files of a glob apart: the words and numbers that they do not all share."""
     names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    start = len(os.path.commonprefix(names))
-    end = len(os.path.commonprefix([name[::-1] for name in names]))
-    own = [name[start : len(name) - end] for name in names]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in own]
+    for end in (0, -1):
+        while all(names) and len({name[end] for name in names}) == 1:
+            for name in names:
+                del name[end]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
 
 
 def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:

@@ -288,7 +288,7 @@ def match_memory(errors: Array, own: Array, lags: Array) -> tuple[float, float, 
     misfit = (1 - lasting) * quick + lasting * SLOW**lags - rho**lags - (errors - own)
     costs = misfit[..., 1:] ** 2 @ (1 / lags[1:])
     share, phi = np.unravel_index(costs.argmin(), costs.shape)
-    return fast[phi], lasting[share].item(), rho
+    return fast[phi].item(), lasting[share].item(), rho
 
 
 class Filter:
