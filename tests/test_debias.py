@@ -109,6 +109,9 @@ def test_seasons_are_corrected_as_xsdba_does(rng, transform, group, window):
     kind = "*" if transform == "log" else "+"
     trained = xsdba.QuantileDeltaMapping.train(obs, past, nquantiles=100, group=grouper, kind=kind)
     theirs = trained.adjust(future, interp="nearest").transpose(*future.dims).values
+    if transform == "log":  # we go on to keep the model's relative change of each cell's mean
+        change = future.values.mean(0) / past.values.mean(0)
+        theirs *= change * obs.values.mean(0) / theirs.mean(0)
     ours = correct_dated("--transform", transform, "--group", group)
     # xsdba has only 100 quantiles, and with a window it ranks a value among its own day's ten.
     assert np.median(abs(ours - theirs)) < (0.05 if window == 1 else 0.3)

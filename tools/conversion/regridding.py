@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import xarray as xr
+from scipy.interpolate import NdBSpline
 from xarray import DataArray, Dataset
 
 from common import Array, InputError, require
@@ -164,32 +164,54 @@ def regridder(source: DataArray, fine: DataArray, factor: int, conserve: bool) -
     eastings = np.unwrap(new_x.values, period=360) if degrees else new_x.values
     north, rows = _padded(y.values.astype(float), None)
     east, columns = _padded(x.values.astype(float), eastings.mean() if degrees else None)
-    pole = 90 - np.diff(north).min() / 8
     upright = y.dims[0] == source.encoding["grid"][0]
+    new_x = new_x.copy(data=eastings)
+    if conserve:
+        method = _conservative(north, east, new_y, new_x, target.dims, degrees)
+    else:
+        places = [c.variable.set_dims(dict(target.sizes)).values for c in (new_y, new_x)]
+        method = _bilinear(north, east, np.stack(places, axis=-1))
 
     def regrid(stack: Array) -> Array:
         stack = stack if upright else stack.swapaxes(2, 3)
         stack = np.pad(stack, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
-        old = DataArray(
-            stack[:, :, rows][..., columns], {"y": north, "x": east}, ("n", "c", "y", "x")
-        )
-        if conserve:
-            importlib.import_module("xarray_regrid")
-            cells = Dataset(coords={"y": np.sort(new_y.values), "x": np.sort(eastings)})
-            # A row on a pole has an area, which xarray-regrid's own weights would make 0.
-            latitudes = old.y.clip(-pole, pole)
-            area = np.cos(np.radians(latitudes if degrees else 0 * latitudes)) * old.notnull()
-            sums = xr.concat([old.fillna(0) * area, area], "sum")
-            sums = sums.regrid.conservative(cells, None, skipna=False, time_dim=None)
-            new = sums[0] / sums[1].where(sums[1] > 1e-12)
-            new = new.sel(y=new_y.values, x=eastings).rename(y=new_y.dims[0], x=new_x.dims[0])
-        else:  # from the known neighbours, where they have half of the weight
-            places = {"y": DataArray(new_y.values, dims=new_y.dims)}
-            places["x"] = DataArray(eastings, dims=new_x.dims)
-            old = old.rename(y="old_y", x="old_x")
-            places = {f"old_{axis}": values for axis, values in places.items()}
-            weight = old.notnull().astype(float).interp(places)
-            new = old.fillna(0).interp(places) / weight.where(weight > 0.499)
-        return np.asarray(new.transpose("n", "c", *target.dims).as_numpy().values)
+        return method(stack[:, :, rows][..., columns])
 
     return regrid
+
+
+def _bilinear(north: Array, east: Array, places: Array) -> Regridder:
+    """At `places` (*grid, 2), from the known neighbours, where they have half of the weight."""
+    knots = tuple(np.pad(line, 1, "edge") for line in (north, east))
+    points = np.fmin(np.fmax(places, [north[0], east[0]]), [north[-1], east[-1]]).reshape(-1, 2)
+    weights = NdBSpline.design_matrix(points, knots, 1)
+    weights.resize(len(points), len(north) * len(east))
+
+    def interpolate(stack: Array) -> Array:
+        cells = stack.reshape(-1, weights.shape[1]).T
+        known = weights @ ~np.isnan(cells)
+        new = weights @ np.nan_to_num(cells) / np.where(known > 0.499, known, np.nan)
+        return np.asarray(new.T.reshape(*stack.shape[:2], *places.shape[:-1]))
+
+    return interpolate
+
+
+def _conservative(
+    north: Array, east: Array, y: DataArray, x: DataArray, dims: Sequence[Any], degrees: bool
+) -> Regridder:
+    """Each cell at `y` and `x` is the mean of the known cells that it overlaps, by area."""
+    importlib.import_module("xarray_regrid")
+    cells = Dataset(coords={"y": np.sort(y.values), "x": np.sort(x.values)})
+    # A row on a pole has an area, which xarray-regrid's own weights would make 0.
+    pole = 90 - np.diff(north).min() / 8
+    widths = np.cos(np.radians(north.clip(-pole, pole)))[:, None] if degrees else 1.0
+
+    def average(stack: Array) -> Array:
+        both = widths * np.stack([np.nan_to_num(stack), ~np.isnan(stack)])
+        sums = DataArray(both, {"y": north, "x": east}, ("sum", "n", "c", "y", "x"))
+        sums = sums.regrid.conservative(cells, None, skipna=False, time_dim=None)
+        new = sums[0] / sums[1].where(sums[1] > 1e-12)
+        new = new.sel(y=y.values, x=x.values).rename(y=y.dims[0], x=x.dims[0])
+        return np.asarray(new.transpose("n", "c", *dims).as_numpy().values)
+
+    return average
