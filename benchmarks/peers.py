@@ -57,6 +57,7 @@ class PeerDenoiser(nn.Module):
         layers = unet.named_children()
         unet.outer_layers = [x for name, x in layers if name in ("conv_in", "conv_out", "out")]
         self.unet = unet
+        self.regression = None
 
     def fit_components(self, _: Any) -> None:
         """EDM's σ_data is one number, and the data is normalized."""

@@ -72,8 +72,20 @@ def test_scaling_sets_one_run_of_two_ranks_beside_two_of_one(capfd):
     assert sorted(config["batch_size"] for config in configs) == [3, 3, 6]
 
 
-def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng):
+class StandInPeer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv_out = torch.nn.Conv2d(1, 1, 3, padding=1)
+
+    def forward(self, x, _):
+        return self.conv_out(x)
+
+
+@pytest.mark.parametrize("of_a_peer", [False, True])
+def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng, of_a_peer):
     """On a clock of the test's own, which runs out rather than let the run go on for ever."""
+    if of_a_peer:
+        monkeypatch.setattr(train_score, "Denoiser", lambda *_: peers.PeerDenoiser(StandInPeer))
     monkeypatch.setattr(peers, "now", iter(range(99)).__next__)
     np.save("x.npy", rng.random((96, 1, 4, 4)))
     tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
