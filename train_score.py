@@ -2173,7 +2173,8 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     choose_crop(cfg, data, 8 * cfg.factor)
     values = data.channels * cfg.window * 2**cfg.ndim  # in a patch of side 2
     fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
-    cfg.choose("patch", 2 if fits and min(data.grid) >= 8 else 1, "2 if the first width holds it")
+    patched = fits and min(data.grid) >= 8 and not cfg.holes  # holes' edges cut through patches
+    cfg.choose("patch", 2 if patched else 1, "2 if the first width holds it, and without holes")
     values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
     width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
     scale = data_scale(cfg, data)

@@ -64,7 +64,7 @@ def holes(folder: Path) -> dict[str, Any]:
     x = np.fft.ifft2(np.fft.fft2(rng.standard_normal((8192 + 4, 1, side, side))) * power**0.5).real
     y = x + noise * rng.standard_normal(x.shape)
     settings: dict[str, Any] = {"train_data": x[4:], "train_input": y[4:], "holes": 0.6}
-    settings |= {"periodic": True, "widths": (32, 32), "steps": 1500, "lr": 0.006}
+    settings |= {"periodic": True, "steps": 1500}
     model, seconds = trained(train_score, train_score.Settings(**settings, run_dir=str(folder)))
 
     hidden = np.zeros((side, side), bool)

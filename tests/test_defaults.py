@@ -283,3 +283,9 @@ def test_columns_go_by_their_names(rng):
     np.testing.assert_array_equal(a, b)
     with pytest.raises(common.InputError, match="n_s"):
         train_fields.generate(model, x, parameters="other.csv")
+
+
+@pytest.mark.parametrize(("holes", "patch"), [(0, 2), (0.5, 1)])
+def test_an_input_with_holes_is_seen_cell_by_cell(rng, holes, patch):
+    x = smooth(rng, 8)
+    assert examples_of(train_score, train_data=x, train_input=x, holes=holes).cfg.patch == patch
