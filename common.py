@@ -335,9 +335,9 @@ def parse_command_line(
     return command, cls(**_override({"run_dir": run_dir} | experiment, given))
 
 
-def one_each(value: T | tuple[T, ...], count: int, key: str, what: str) -> tuple[T, ...]:
+def one_each(value: T | tuple[T, ...] | list[T], count: int, key: str, what: str) -> tuple[T, ...]:
     """Spread a setting that is one value, or one for each channel or axis."""
-    values = value if isinstance(value, tuple) else (value,) * count
+    values = tuple(value) if isinstance(value, tuple | list) else (value,) * count
     require(len(values) == count, f"{key} has {len(values)} values; give 1, or {count}: {what}")
     return values
 

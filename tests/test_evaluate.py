@@ -110,7 +110,9 @@ def test_from_a_run_to_a_picture_and_a_baseline(rng):
     np.testing.assert_array_equal(truth, linear[:7, :, :, :12])
     np.testing.assert_array_equal(np.load("run/input.npy"), truth[::3, :, ::2, ::2] + 0.5)
     inner = np.s_[..., 1:-1, 1:-1]
-    np.testing.assert_allclose(np.load("run/interpolation.npy")[inner], truth[inner], atol=1e-5)
+    baseline = np.load("run/interpolation.npy")
+    np.testing.assert_allclose(baseline[inner], truth[inner], atol=1e-5)
+    assert abs(baseline - truth).max() == pytest.approx(1.5)  # the edges are held, not wrapped
 
     call("train_score", "predict", **settings, input="run/input.npy", members=2, sample_steps=3)
     files = "--truth run/truth.npy --pred run/prediction.npy --input run/input.npy --run run"
@@ -126,3 +128,14 @@ def test_wet_fraction_and_pooled_correlation(rng):
     assert scores["true_wet_fraction"] == pytest.approx((truth > 1).mean())
     a, b = (x.reshape(3, 6, 3, 3, 4, 3).mean((3, 5)) for x in np.broadcast_arrays(pred, truth))
     assert scores["pooled_correlation"] == pytest.approx(np.corrcoef(a.flat, b.flat)[0, 1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_channels_score_the_same_in_threads(rng, monkeypatch):
+    pred, truth = rng.random((3, 4, 3, 8, 8)), rng.random((4, 3, 8, 8))
+    pred[:, :, 1] = truth[:, 1] = 0  # whose ratios are 0 / 0
+    flags = ("--threshold", "0.2", "0.5", "0.8")
+    alone = score(pred, truth, *flags)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 3)
+    assert score(pred, truth, *flags) == alone
+    assert [channel["threshold"] for channel in alone] == [0.2, 0.5, 0.8]

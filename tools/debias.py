@@ -170,7 +170,7 @@ def debias(args: argparse.Namespace) -> None:
     parts = list(seasons(group, sources))
     windows = periods(args.years, historical, projected)
     print(f"{len(parts)} parts of the year (--group {group}), and {len(windows)} windows of years")
-    given = tuple(args.transform) if len(args.transform) > 1 else args.transform[0]
+    given = args.transform if len(args.transform) > 1 else args.transform[0]
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
     summaries = [Normalization.fit(each, "none", 0, shared=False) for each in sources]
     named = reference.description.get("channels", [{}] * reference.channels)

@@ -10,13 +10,17 @@ or without a leading axis of members. Either may be NetCDF. docs/scores.md defin
 import argparse
 import calendar
 import contextlib
+import dataclasses
 import io
+import math
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 if not __package__:  # run as a file
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -29,8 +33,9 @@ from .conversion.owned import PICTURE, require_own
 from .metrics.density import score_density
 from .metrics.errors import Scores, error_means
 from .metrics.report import draw, table, to_json
-from .metrics.scoring import Options, score_channel, skill
+from .metrics.scoring import CHUNK, Options, score_channel, skill
 
+MOST_THREADS = 4  # each scores one channel, and holds a sample of its values
 NETCDF = (".nc", ".nc4", ".zarr")
 SEASONS = ("DJF", "MAM", "JJA", "SON")
 
@@ -125,9 +130,16 @@ def score(args: argparse.Namespace, pred: Array, truth: Fields, baseline: Any) -
     given = args.threshold if len(args.threshold) > 1 else args.threshold[0]
     thresholds = common.one_each(given, truth.channels, "--threshold", "one for each channel")
     named = truth.description.get("channels", [{}] * truth.channels)
-    channels = []
-    for channel, options.threshold in enumerate(thresholds):
-        scores = score_channel(pred, truth, channel, args.periodic, args.wet, args.pool, options)
+
+    @np.errstate(divide="ignore", invalid="ignore")  # each thread has its own
+    def score(channel: int) -> Scores:
+        own = dataclasses.replace(options, threshold=thresholds[channel])
+        return score_channel(pred, truth, channel, args.periodic, args.wet, args.pool, own)
+
+    small = math.prod(pred.shape[3:], start=len(pred)) <= CHUNK  # large samples go one at a time
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS) if small else 1) as pool:
+        channels = list(pool.map(score, range(truth.channels)))
+    for channel, scores in enumerate(channels):
         scores |= {key: value for key, value in named[channel].items() if key in ("name", "units")}
         rows, ours, theirs = scores["rows"]
         if groups:
@@ -140,7 +152,6 @@ def score(args: argparse.Namespace, pred: Array, truth: Fields, baseline: Any) -
             fate = "each is scored as the worst value; --skip-missing leaves them out instead"
             fate = "they are left out, which may flatter" if args.skip_missing else fate
             print(f"warning: channel {channel} lacks {count} cells that the truth has: {fate}")
-        channels.append(scores)
     return channels
 
 
