@@ -104,9 +104,17 @@ def finetune(folder: Path) -> dict[str, Any]:
         data |= {key: getattr(wider, key) for key in (f"{split}_input", f"{split}_parameters")}
         data[f"{split}_data"] = {"path": getattr(wider, f"{split}_data"), "channels": [0, 1, 2]}
     cfg = dataclasses.replace(fiducial, **data)
-    tuning = {"init_from": fiducial.run_dir, "lr": 0.005}
-    fields = {"from_scratch": {200: short_run(script, cfg, steps=200)[1]}}
-    fields["fine_tuned"] = {n: short_run(script, cfg, steps=n, **tuning)[1] for n in (25, 50)}
+    truth = np.load(wider.valid_data)[:, :3]
+
+    def squared_error(**changes: Any) -> float:
+        """In physical units, as a child's valid_loss is in its parent's."""
+        model, _ = short_run(script, cfg, **changes)
+        found = script.generate(model, np.load(cfg.valid_input), parameters=cfg.valid_parameters)
+        return float(np.mean((found - truth) ** 2))
+
+    fields = {"from_scratch": {n: squared_error(steps=n) for n in (50, 200)}}
+    tuning = {"init_from": fiducial.run_dir}
+    fields["fine_tuned"] = {n: squared_error(steps=n, **tuning) for n in (50, 200)}
 
     script, cfg = experiment("gan")
     parent, _ = short_run(script, cfg, sensors={name: cfg.sensors[name] for name in "ab"})
