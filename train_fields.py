@@ -210,6 +210,7 @@ DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
 FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
 HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
 HIGHEST_LR = 0.02  # that "auto" takes
+TREND_RATE = 50  # times lr: the share of the way to a child's own trends that a step takes
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
 TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
@@ -655,8 +656,11 @@ class Emulator(nn.Module):
             trend = fit_trend(torch.stack(parameters), torch.stack(moments)[:, vector].nanmean(1))
             self.trends[:, :, channel].copy_(trend[..., *[None] * self.cfg.ndim])
 
-    def inherit_trends(self, train_set: "Examples", parent: "Emulator") -> None:
-        """For `init_from`: the polynomials that give the parent's gain, offset and scale."""
+    def inherit_trends(self, train_set: "Examples", parent: "Emulator") -> Tensor | None:
+        """For `init_from`: start with the parent's gain, offset and scale.
+
+        If added parameters have a trend, it is returned, and training moves towards it.
+        """
         table = cast(Tensor, train_set.context.parameters).cpu()
         known = None
         if "parameters" in parent.norms:
@@ -665,7 +669,9 @@ class Emulator(nn.Module):
             columns = self.vnet.embed.get_parameter("0.weight").data[:, self.cfg.noise_numbers :]
             columns[:, : len(varied)] *= varied.to(columns.device)
             if varied.all() and len(varied) == table.shape[1]:
-                return
+                return None
+        self.fit_trends(train_set)
+        fitted = self.trends.clone()
         gain, offset, scale = parent.trend(known)
         wanted = torch.stack([gain, offset, scale.log()], dim=-2 - self.cfg.ndim).double()
         wanted = wanted.expand(len(table), *self.trends.shape[1:]).flatten(1)
@@ -673,6 +679,7 @@ class Emulator(nn.Module):
         trends = torch.linalg.pinv(polynomial_terms(table).double()) @ (wanted - mean)
         trends[0] += mean
         self.trends.copy_(trends.view_as(self.trends))
+        return fitted if fitted[1:].any() else None
 
     def trend(self, parameters: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The gain, the offset and the scale, for each sample or for all."""
@@ -1259,6 +1266,7 @@ class Progress:
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
     stale: int = 0  # validations since the best, or since the last cut
     cuts: int = 0  # of the learning rate
+    fitted_trends: Tensor | None = None  # under `init_from`: where the model's trends are heading
 
     def watch_for_plateau(self, cfg: Settings, valid_loss: float) -> None:
         self.stale = 0 if valid_loss < self.best else self.stale + 1
@@ -1493,8 +1501,6 @@ def build_networks(
     elif parent:
         inherit_weights(model, parent["ema"])
         model.zero_new_inputs(train_set, common.norms_in(parent)["input"])
-        if "parameters" in train_set.norms:
-            model.inherit_trends(train_set, averaged_model(parent, "cpu"))
     else:
         model.fit_whitening(train_set)
         model.fit_guess(train_set)
@@ -1536,13 +1542,17 @@ def train(cfg: Settings, job: Job) -> None:
         cfg, saved, parent = open_run(cfg, job, folder.latest)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
         model, discriminator = build_networks(cfg, job, train_set, saved, parent)
+        progress = common.restore(Progress, saved)
+        if parent and "parameters" in train_set.norms:
+            progress.fitted_trends = model.inherit_trends(train_set, averaged_model(parent, "cpu"))
+        if progress.fitted_trends is not None:
+            progress.fitted_trends = progress.fitted_trends.to(job.device)
         ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
         optimizer = make_optimizer(cfg, model, discriminator)
         dtype = compute_dtype(cfg, job.device)
         scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
         ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
         names = [name for name, _ in model.named_parameters()]
-        progress = common.restore(Progress, saved)
         if saved:  # only the averages of the optimizer and the EMA, whose settings may change
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
             scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
@@ -1625,6 +1635,9 @@ def train(cfg: Settings, job: Job) -> None:
             progress.samples_seen += cfg.batch_size
             if math.isfinite(sum(metrics.values())):
                 scaler.step(optimizer)
+                if progress.fitted_trends is not None:
+                    share = min(TREND_RATE * optimizer.param_groups[0]["lr"], 1)
+                    model.trends.lerp_(progress.fitted_trends, share)
                 ema.update()
                 if adversary:
                     adversary.iterate()

@@ -299,3 +299,27 @@ def test_twelve_geometric_levels_give_a_gaussian_its_width():
     x = train_score.sample(cfg, lambda x, sigma: x * widths**2 / (widths**2 + sigma**2), like, [0])
     noise = train_score.noise_like(like, train_score.generators([0], like.device))
     torch.testing.assert_close(x / noise, widths[None], rtol=0.013, atol=0)
+
+
+def test_a_child_starts_at_its_parent_and_moves_to_the_trend_of_an_added_parameter(rng):
+    x = rng.standard_normal((64, 1, 8, 8))
+    p = rng.uniform(0.2, 1, (64, 1))
+    y = p[..., None, None] * x + 0.01 * rng.standard_normal(x.shape)
+    for name, array in {"x": x, "y": y, "p": p, "same": x + 0.1 * x**2}.items():
+        np.save(f"{name}.npy", array)
+    keys = {"train_input": "x.npy", "widths": [4], "batch_size": 4, "steps": 12}
+    call("train_fields", **keys, train_data="same.npy", run_dir="parent")
+    keys |= {"train_data": "y.npy", "train_parameters": "p.npy", "init_from": "parent"}
+    call("train_fields", **keys, lr=1e-12, run_dir="still")
+    call("train_fields", **keys, run_dir="child")
+    call("train_fields", **keys, run_dir="resumed", max_minutes=1e-9)
+    assert checkpoint("resumed")["step"] == 1
+    call("train_fields", **keys, run_dir="resumed")
+
+    def predicted(run):
+        return train_fields.generate(train_fields.load(run), x, parameters=p)
+
+    parent = train_fields.generate(train_fields.load("parent"), x)
+    np.testing.assert_allclose(predicted("still"), parent, atol=1e-4)
+    assert (predicted("child") - y).std() < 0.05 < 0.3 < (parent - y).std()
+    np.testing.assert_array_equal(predicted("resumed"), predicted("child"))
