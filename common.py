@@ -637,10 +637,7 @@ def _runs(cells: Array) -> list[tuple[slice, slice]]:
 
 
 class Fields:
-    """The samples (C, *grid) of a source, read on demand.
-
-    `channels`, where known, is enforced, and settles whether a lone leading axis is N or C.
-    """
+    """The samples (C, *grid) of a source, read on demand. `channels`, if given, is enforced."""
 
     def __init__(
         self, name: str, source: Parameters, ndim: int, channels: int | None = None
@@ -652,7 +649,7 @@ class Fields:
         sources: Sequence[Any] = source if isinstance(source, tuple | list) else (source,)
         require(sources, f"{name} is an empty list; name a file")
         counts = []
-        for layout in (None, "NX", "CX"):
+        for layout in (None, "NX", "CX"):  # `channels` settles whether a lone axis is N or C
             self.parts = [Part(each, ndim, layout) for each in sources]
             counts.append(sum(len(part.channels) for part in self.parts))
             if channels in (None, counts[-1]):
@@ -931,7 +928,10 @@ class Shuffler:
 
 def prefetch(read: Callable[[int], T], steps: range, workers: int) -> Iterator[tuple[T, float]]:
     """`read(step)` for each step, read ahead in threads; and the seconds spent waiting for it."""
-    with ThreadPoolExecutor(workers) as pool:
+    with contextlib.ExitStack() as stack:
+        # One core for each reader: a second team of OpenMP threads slows the loop's by a sixth.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        pool = stack.enter_context(ThreadPoolExecutor(workers, "", torch.set_num_threads, (1,)))
         ahead = collections.deque(pool.submit(read, step) for step in steps[:workers])
         for step in steps:
             if step + workers in steps:

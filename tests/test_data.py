@@ -1,9 +1,11 @@
 import pickle
 import resource
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from launch import decode, encode, fit_norm, normalization
 
 import common
@@ -141,3 +143,14 @@ def test_statistics_read_a_large_sample_in_slabs(rng, monkeypatch):
     x = rng.random((3, 2, 40, 10))
     assert normalization(x).mean.flatten().tolist() == pytest.approx(x.mean((0, 2, 3)))
     assert max(sizes) == 100
+
+
+def test_readers_take_one_core_each_and_leave_the_others_theirs():
+    torch.set_num_threads(2)
+    try:
+        for found, _ in common.prefetch(lambda _: torch.get_num_threads(), range(4), 2):
+            assert (found, torch.get_num_threads()) == (1, 2)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(1)
