@@ -100,6 +100,7 @@ def test_the_filter_restarts_at_a_gap(rng):
     assert products.mean() > 0.8 and abs(products[89::90].mean()) < 0.3
 
 
+@pytest.mark.slow
 def test_means_of_periods_spells_and_maps_match_xarray(rng):
     days = winters(2)
     truth, members = rng.random((180, 4, 4)), 0.1 + rng.random((3, 180, 4, 4))

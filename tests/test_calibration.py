@@ -267,6 +267,7 @@ def two_sensors(a, b, bands):
     return {name: {"train_data": f"{name}.npy", "bands": own} for name, own in bands.items()}
 
 
+@pytest.mark.slow
 def test_a_response_is_found_from_unpaired_scenes(rng):
     own, other = (smooth_scenes(rng, 400) for _ in "ab")
     other[:, 0] += 0.1

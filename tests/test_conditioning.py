@@ -123,6 +123,7 @@ def test_a_parameter_that_was_constant_for_the_parent_has_an_effect(mode, rng):
     )
 
 
+@pytest.mark.slow
 def test_an_input_channel_that_was_constant_starts_ignored_and_is_then_learnt(files, rng):
     x = np.load("x.npy")
     omega = rng.uniform(0.1, 0.5, (12, 1, 1, 1)) + 0 * x
@@ -301,6 +302,7 @@ def test_twelve_geometric_levels_give_a_gaussian_its_width():
     torch.testing.assert_close(x / noise, widths[None], rtol=0.013, atol=0)
 
 
+@pytest.mark.slow
 def test_a_child_starts_at_its_parent_and_moves_to_the_trend_of_an_added_parameter(rng):
     x = rng.standard_normal((64, 1, 8, 8))
     p = rng.uniform(0.2, 1, (64, 1))

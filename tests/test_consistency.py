@@ -166,6 +166,7 @@ def test_boxes_are_conserved_and_tiles_change_nothing(rng):
     np.testing.assert_allclose(predict(y, factor=2, tile=7), whole, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_noise_level_follows_the_scale_that_the_input_resolves(rng):
     x = gaussian(rng, 200, 64, red)
     train(x, periodic=True, steps=1)

@@ -158,6 +158,7 @@ def test_a_copy_with_buffers_predicts(pairs):
         ("nn.GroupNorm(2, 4)", {}),
     ],
 )
+@pytest.mark.slow
 def test_a_layer_that_would_leave_seams_is_refused_unless_there_are_no_tiles(
     pairs, layer, settings
 ):

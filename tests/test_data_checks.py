@@ -48,6 +48,7 @@ def test_data_on_the_command_line_gets_no_keys_of_the_demo(rng):
     assert "from demo_valid.npy" in chosen and Path("chosen/best.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_changed_data_unless_the_user_insists(case):
     settings = own_copy(case)
     case.train(**settings, max_minutes=1e-9)

@@ -131,6 +131,7 @@ def test_wet_fraction_and_pooled_correlation(rng):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_channels_score_the_same_in_threads(rng, monkeypatch):
     pred, truth = rng.random((3, 4, 3, 8, 8)), rng.random((4, 3, 8, 8))
     pred[:, :, 1] = truth[:, 1] = 0  # whose ratios are 0 / 0

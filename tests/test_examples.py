@@ -39,6 +39,7 @@ def pairs(rng):
     }
 
 
+@pytest.mark.slow
 def test_attention_with_dropout_resumes_exactly_and_sees_the_whole_field(pairs):
     script = patched("attention")
     keys = TINY | pairs | {"widths": [8], "lr": 0.05, "warmup": 0}

@@ -198,6 +198,7 @@ def test_bad_settings_are_named(rng, changes, message):
     assert message in train(**changes, status=2).err
 
 
+@pytest.mark.slow
 def test_plateaus_cut_the_rate_as_torch_does_and_across_a_resume(rng, monkeypatch):
     write_pairs(rng, (8, 8))
     scores = [5, 4, 4.5, 4.2, 3, 3.1, 3.2, 3.3, 3.4, 2]
@@ -293,6 +294,7 @@ def test_the_adversarial_gradient_is_weighted_or_balanced(balance, expected):
     assert y.grad[0].tolist() == expected
 
 
+@pytest.mark.slow
 def test_a_small_wave_of_displacement_gives_the_linear_density():
     """δ = -∇·ψ, which cloud-in-cell takes as a central difference."""
     side, box, k = 16, 80.0, 2 * math.pi / 16

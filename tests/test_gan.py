@@ -103,6 +103,7 @@ def test_it_beats_regression_without_pairs_and_validation_tracks_the_true_error(
     assert np.corrcoef(errors, [line["valid_loss"] for line in metrics("run")])[0, 1] > 0.95
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_weighted_sum_and_every_term_has_a_gradient(settings):
     weights = {f"{term}_weight": 0.1 * (place + 1) for place, term in enumerate(TERMS)}
     call("train_gan", **settings | weights)

@@ -155,6 +155,7 @@ def test_a_prior_needs_no_input_and_is_guided_with_gradients_off(rng, mode):
         {"periodic": True, "input_transform": ["none", "log"], "log_epsilon": 0},
     ],
 )
+@pytest.mark.slow
 def test_fields_are_differentiable_in_every_way(rng, settings):
     x = rng.random((2, 2, 6, 4)) + 0.5
     x[1, :, 2, 2] = np.nan

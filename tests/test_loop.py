@@ -51,6 +51,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(case):
     assert_same_run(case.run_dir, "run")
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_weights_and_the_batches(case):
     for seed in (0, 1):
         case.train(seed=seed, steps=1, lr=1e-30, run_dir=f"seed{seed}")

@@ -220,6 +220,7 @@ def test_a_bad_row_of_stations_is_refused_by_its_line(rows, line):
     assert line in convert("s.csv", "--onto", "grid.nc", status=2)
 
 
+@pytest.mark.slow
 def test_a_ships_reports_take_no_memory_for_each_pair_of_them(rng):
     save("grid.nc", np.ones((1, 2, 2)), start="1990")
     hours = np.datetime64("2001-01-01T00:00") + 60 * np.arange(3000)

@@ -352,6 +352,7 @@ MATTERS = {
 
 
 @pytest.mark.parametrize("meeting", MEETINGS)
+@pytest.mark.slow
 def test_files_that_do_not_belong_together_are_refused_where_they_meet(meeting):
     pair("x")
     call("train_fields", **TINY)

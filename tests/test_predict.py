@@ -103,6 +103,7 @@ def test_a_priors_trajectories_resume(rng):
 
 
 @pytest.mark.parametrize("change", ["seed", "sample_steps", "precision", "input", "checkpoint"])
+@pytest.mark.slow
 def test_a_partial_file_of_other_work_is_never_mixed_in(solo, change):
     x = np.load(solo.predicting["input"])
     np.save("x.npy", x)

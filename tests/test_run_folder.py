@@ -290,6 +290,7 @@ def test_the_wait_for_data_is_logged_as_a_share_of_the_time(solo, monkeypatch):
     assert [line["data_wait_share"] for line in lines] == [0.75, 0.75]
 
 
+@pytest.mark.slow
 def test_nul_bytes_in_the_log_cost_no_other_line(solo):
     for _ in range(4):
         solo.train(max_minutes=1e-9)

@@ -328,6 +328,7 @@ def test_standardized_samples_come_out_with_the_mean_amplitude(rng):
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
+@pytest.mark.slow
 def test_a_prior_meets_observations_in_physical_units_and_keeps_the_land(rng, ndim):
     x = rng.standard_normal((12, 3, *[6] * (ndim - 1), 10))
     x[:, 0], x[:, 1], x[:, 2] = np.exp(x[:, 0]), 1e5 + 1e3 * x[:, 1], 7
@@ -358,6 +359,7 @@ def test_a_prior_meets_observations_in_physical_units_and_keeps_the_land(rng, nd
     assert free.shape == (2, 20, *x.shape[1:]) and (np.isnan(free) == np.isnan(x[0])).all()
 
 
+@pytest.mark.slow
 def test_static_channels_learn_a_place_and_refuse_another_grid(rng):
     np.save("x.npy", rng.standard_normal((64, 1, 12, 12)) * 0.1 + rng.standard_normal((12, 12)))
     settings = TINY | {"train_data": "x.npy", "steps": 150, "lr": 0.02, "periodic": True}
