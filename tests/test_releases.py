@@ -14,6 +14,8 @@ import pytest
 import torch
 from launch import ROOT, call, checkpoint, metrics
 
+import common
+
 RELEASES = ROOT / "tests/releases"
 RUNS = [
     (release.name, name)
@@ -39,7 +41,8 @@ def test_it_predicts_the_same(run):
     else:  # 2bb9a26 drew the same noise for every input
         expected = np.load(f"{name}.npy")
         keys = {"input": "x.npy", "common_noise": True}
-    if name == "score_prior":  # its input's dates are not twice as far apart as training's
+    experiment = json.loads(Path("config.json").read_text())[name]
+    if experiment.get("time_factor"):  # its input's dates are not twice as far apart as training's
         Path("coarse.about.json").unlink()
     if name == "fields_eulerian":  # it has no noise, and its members were copies
         keys = {"members": 1}
@@ -47,8 +50,11 @@ def test_it_predicts_the_same(run):
     call(module, "predict", "--experiment", name, **keys)
     np.testing.assert_allclose(np.load(f"{name}/prediction.npy"), expected, rtol=1e-3, atol=1e-3)
 
-    experiment = json.loads(Path("config.json").read_text())[name] | keys
-    x = np.load(experiment["input"])
+    experiment |= keys
+    fields = common.Fields("input", experiment["input"], experiment.get("ndim", 2))
+    x = np.stack([fields.read(row) for row in range(len(fields))])
+    if (from_array := Path(f"expected/{name}_from_array.npy")).exists():
+        expected = np.load(from_array)  # an array has no latitudes to weight its cells by
     given = {key: experiment[key] for key in ("members", "parameters", *keys) if key in experiment}
     given.pop("input", None)
     script = importlib.import_module(module)
