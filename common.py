@@ -1,15 +1,19 @@
-"""What the four scripts share: settings, data loading, normalization and I/O."""
+"""What the four scripts share: settings, data, normalization and files. It knows no method.
+
+In order: settings; descriptions; sources; normalization; checks of the data; opening a run's data;
+training samples; checkpoints and the run folder; prediction.
+"""
 
 import argparse
 import collections
 import contextlib
 import contextvars
-import csv
 import dataclasses
 import difflib
 import fcntl
 import functools
 import glob
+import importlib.util
 import inspect
 import io
 import itertools
@@ -19,7 +23,9 @@ import mmap
 import operator
 import os
 import re
+import shlex
 import shutil
+import signal
 import sys
 import time
 import types
@@ -30,23 +36,25 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
+from typing import IO, Annotated, Any, Generic, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from tqdm import tqdm
 
 FORMAT = 1  # of checkpoints
 PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
 LAZY_SAMPLES = 256  # of a Dataset or a lazy array, that give its statistics
+CROP_TRIES = 100  # to find a crop that is not all missing
 ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
-LAUNCH_KEYS = {"input", "output", "members", "parameters", "run_dir", "checkpoint", "device"}
-LAUNCH_KEYS |= {"max_minutes", "accept_changed_data"}  # none ever comes from a checkpoint
 AUTO: Any = "auto"  # the default of a key of any type that the data will decide
 QUIET = contextvars.ContextVar("quiet", default=False)  # true inside `generate`
+CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = "/sys/fs/cgroup"
 
 Array = np.ndarray
 Json = dict[str, Any]  # settings, a description or a line of the log
@@ -54,16 +62,20 @@ Checkpoint = dict[str, Any]  # docs/training.md lists its keys
 Cells = Sequence[Array]  # for each axis of a grid, the indices along it
 Wraps = tuple[bool, ...]  # which axes wrap around
 Split = dict[str, "Fields"]  # the training or validation data, by role or by sensor
-Norms = dict[str, "Normalization"]
+Norms = dict[str, "Normalization"]  # likewise
+Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
+
+# The types of settings. Each is checked as it is given, and a message quotes its wording.
 Count = Annotated[int, "a whole number from 1 to 1e15", lambda value: 1 <= value <= 10**15]
-Many = Annotated[int, "a whole number from 1 to 65536", lambda value: 1 <= value <= 65536]
-Few = Annotated[int, "a whole number from 1 to 1024", lambda value: 1 <= value <= 1024]
-FewOrZero = Annotated[int, "a whole number from 0 to 1024", lambda value: 0 <= value <= 1024]
+OneTo65536 = Annotated[int, "a whole number from 1 to 65536", lambda value: 1 <= value <= 65536]
+OneTo1024 = Annotated[int, "a whole number from 1 to 1024", lambda value: 1 <= value <= 1024]
+ZeroTo1024 = Annotated[int, "a whole number from 0 to 1024", lambda value: 0 <= value <= 1024]
 Natural = Annotated[int, "a whole number from 0 to 2^64 - 1", lambda value: 0 <= value < 2**64]
 Positive = Annotated[float, "a number above 0", lambda value: value > 0]
 NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
 Share = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
 Decay = Annotated[float, "a number from 0 and below 1", lambda value: 0 <= value < 1]
+Widths = Annotated[tuple[OneTo65536, ...], "a list of whole numbers from 1 to 65536", len]
 Transforms = Literal["none", "log"] | tuple[Literal["none", "log"], ...]
 Vectors = tuple[tuple[Natural, ...], ...]
 Bound = float | None
@@ -71,8 +83,11 @@ Bounds = tuple[tuple[Bound, Bound], ...] | tuple[Bound, Bound] | None
 Epsilons = NonNegative | tuple[NonNegative, ...]
 Source = Array | Tensor | str | Json | tuple[str | Json, ...]
 Parameters = Source | tuple[float, ...] | tuple[tuple[float, ...], ...]
+Encodings = dict[str, tuple[Transforms, Epsilons, Vectors]]  # for each role
+
 T = TypeVar("T")
-S = TypeVar("S", bound="Checked")
+S = TypeVar("S", bound="RunSettings")
+Values = TypeVar("Values", Array, Tensor)
 
 
 class InputError(Exception):
@@ -122,7 +137,63 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
     return tqdm(work, name, total=done + len(work), initial=done, **style)
 
 
+def require_memory(size: float, what: str, keys: str) -> None:
+    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
+    for line in lines:
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
+                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
+    if size > min(limits):
+        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+
+
+def require_memory_to_train(cfg: "RunSettings", networks: Iterable[nn.Module], sample: int) -> None:
+    """For networks on the meta device, and samples of so many bytes."""
+    copies = 5  # the weights, their gradients, the optimizer's two moments and the EMA
+    weights = sum(weight.nbytes for network in networks for weight in network.parameters())
+    require_memory(copies * weights, "the network, with its gradients and averages,", "widths")
+    batches = cfg.workers + 2  # one for each reader, one that waits and one in use
+    require_memory(
+        batches * sample * cfg.batch_size / count_ranks(), "the data", "batch_size or crop"
+    )
+
+
+def count_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_first_rank(action: Callable[..., T], *arguments: object) -> T:
+    """Do something once, and give every rank its result or its InputError."""
+    try:
+        outcome: list[Any] = [None if dist.get_rank() else action(*arguments)]
+    except InputError as error:
+        outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def to_device(values: Array | Tensor | Sequence[float], device: torch.device | None) -> Tensor:
+    """From pinned memory, the host does not wait for the copy."""
+    x = torch.as_tensor(values)
+    pinned = x.is_cpu and device is not None and device.type == "cuda"
+    return (x.pin_memory() if pinned else x).to(device, non_blocking=True)
+
+
+def cast_like(statistic: Tensor, x: Tensor) -> Tensor:
+    """On the device of `x` and, unless it is a mask, in its precision."""
+    dtype = x.dtype if statistic.is_floating_point() else None
+    return statistic.to(x.device, dtype, non_blocking=True)
+
+
 # Settings
+
+
 def is_samples(value: object) -> bool:
     """An array, a torch Dataset or anything else that gives samples by their index."""
     sized = hasattr(value, "__len__") or getattr(value, "ndim", 0) > 0  # Zarr has no __len__
@@ -209,7 +280,7 @@ def _override(lower: Json, upper: Json) -> Json:
 
 @dataclasses.dataclass
 class Checked:
-    """A base for settings. It notes which keys are given, and checks them by their annotations."""
+    """A dataclass that notes which keys are given, and checks them by their annotations."""
 
     def __new__(cls, *_: object, **values: object) -> Self:
         settings = super().__new__(cls)
@@ -232,6 +303,63 @@ class Checked:
     def values(self, keys: Iterable[str] | None = None) -> Json:
         return {k: getattr(self, k) for k in (self.__dataclass_fields__ if keys is None else keys)}
 
+
+@dataclasses.dataclass
+class RunSettings(Checked):
+    """The keys of every script. Here and in the scripts, a key's comment is its entry in --help."""
+
+    # The grid and the values
+    ndim: Literal[2, 3] = 2  # axes of the grid
+    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
+    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
+    transform: Transforms = AUTO  # none or log: one, or one per channel
+    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
+    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
+
+    # The run
+    run_dir: str = "runs/NAME"  # the run folder; NAME is the experiment
+    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
+    steps: Count = AUTO  # length of the run in optimizer steps
+    samples: Count | None = None  # or its length in samples, such as 15Mi
+    batch_size: Count = AUTO  # samples in a step, over all ranks
+    micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
+    seed: Natural = 0  # decides the weights, the order of samples and all noise
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
+    compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
+    workers: OneTo1024 = 1  # threads on each rank that read batches ahead
+    log_every: Count = 100  # steps between lines of metrics.jsonl
+    valid_every: Count = 500  # steps between validations
+    checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
+    snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
+    max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
+    accept_changed_data: bool = False  # resume even if the training data has other values now
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
+
+    # Prediction
+    checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
+    input: Source | None = None  # the fields to predict from
+    output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
+    members: Count | None = None  # size of the ensemble; null draws one, with no member axis
+    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
+    tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
+    script: str = ""  # the original file, whose experiments and runs a copy opens
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples:
+            restored = "script" in self.given  # a run's own settings hold both
+            require(restored or "steps" not in self.given, "give steps or samples, not both")
+            if self.batch_size != AUTO:
+                self.steps = math.ceil(self.samples / self.batch_size)
+
+    @property
+    def wraps(self) -> Wraps:
+        periodic = False if self.periodic == AUTO else self.periodic
+        return one_each(periodic, self.ndim, "periodic", "one for each axis")
+
     def choose(self, key: str, value: object, why: str) -> None:
         """Give a key this value if it is still "auto"."""
         if getattr(self, key) == AUTO:
@@ -247,6 +375,53 @@ class Checked:
         if stored:
             require_same(before, {key: given.pop(key) for key in fixed if key in given}, where, fix)
         return cls(**_override(before, given))
+
+
+@dataclasses.dataclass
+class FieldSettings(RunSettings):
+    """For a script that learns one set of fields, with any parameters and maps."""
+
+    train_data: Source | None = None  # the fields to learn: a path, glob, object or list
+    valid_data: Source | None = None  # held-out fields, for valid_loss and best.pt
+    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
+    valid_parameters: Source | None = None  # those of valid_data
+    parameters: Parameters | None = None  # in predict: a row for each sample, or one list for all
+    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
+    vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
+
+    @property
+    def encodings(self) -> Encodings:
+        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
+        return {"data": (self.transform, self.log_epsilon, self.vectors)}
+
+
+@dataclasses.dataclass
+class PairSettings(FieldSettings):
+    """For a script whose fields may each have an input."""
+
+    train_input: Source | None = None  # the fields that train_data is predicted from
+    valid_input: Source | None = None  # the same for valid_data
+    input_vectors: Vectors | None = None  # the input's vectors; null is the same as vectors
+    input_transform: Transforms = AUTO  # the input's transform
+    input_epsilon: Epsilons = AUTO  # its log_epsilon; with an input_transform, auto is log_epsilon
+
+    @property
+    def encodings(self) -> Encodings:
+        """With no train_input, a script that makes its own treats it as it does the data."""
+        transform = self.transform if self.train_input is None else self.input_transform
+        epsilon = self.input_epsilon
+        if epsilon == AUTO and transform != AUTO:
+            epsilon = self.log_epsilon
+        vectors = self.vectors if self.input_vectors is None else self.input_vectors
+        return super().encodings | {"input": (transform, epsilon, vectors)}
+
+
+# These never come from a checkpoint.
+LAUNCH_KEYS = {"input", "output", "members", "parameters", "run_dir", "checkpoint", "device"}
+LAUNCH_KEYS |= {"max_minutes", "accept_changed_data"}
+# These say how fields become a network's values, so they are among every script's MODEL_KEYS.
+ENCODING_KEYS = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
+INPUT_ENCODING_KEYS = ("input_transform", "input_epsilon", "input_vectors")
 
 
 def expand(path: str | Path) -> Path:
@@ -289,50 +464,135 @@ def parse_value(text: str, kind: object = Source) -> Any:
     return text if type(value) in (int, float) and str in options and int not in options else value
 
 
-def parse_command_line(
-    cls: type[S], script: str, model_keys: Collection[str], data_keys: Collection[str]
-) -> tuple[str, S]:
-    """Return "train" or "predict", and the settings: `key=value` over the experiment.
+def _describe_keys(settings: type[RunSettings]) -> str:
+    """For --help: each key with its default and its comment, the script's own first."""
+    meanings: dict[str, str] = {}
+    for cls in settings.__mro__[:-1]:
+        for key, comment in re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(cls), re.M):
+            meanings.setdefault(key, comment)
+    lines = [
+        f"  {key}={json.dumps(getattr(settings, key))}\n      {x}" for key, x in meanings.items()
+    ]
+    return "\n".join(["keys, with their defaults:", *lines])
 
-    `script` is the file's original name: a renamed copy still runs that file's experiments.
-    """
-    parser = argparse.ArgumentParser(formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.description = inspect.getmodule(cls).__doc__
-    parser.epilog = "keys, with their defaults:"
-    for key, meaning in re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(cls), re.M):
-        parser.epilog += f"\n  {key}={json.dumps(getattr(cls, key, None))}\n      {meaning}"
-    parser.add_argument("words", nargs="*", metavar="[train|predict] key=value")
-    parser.add_argument("--config", type=expand, metavar="FILE", help="default: ./config.json")
-    parser.add_argument("--experiment", metavar="NAME", help="which of the file's experiments")
-    args = parser.parse_intermixed_args()
-    command = args.words.pop(0) if args.words[:1] in (["train"], ["predict"]) else "train"
-    given = {}
-    for key, equals, text in (word.partition("=") for word in args.words):
-        require(equals, f"'{key}': expected train or predict first, then key=value")
-        given[key] = parse_value(text, typing.get_type_hints(cls).get(key))
 
-    path = args.config or Path("config.json")
-    config = read_json(path) if args.config or args.experiment or path.exists() else {}
-    if not all(isinstance(each, dict) for each in config.values()):
-        raise InputError(f'{path} must map names to settings, as in {{"mine": {{"steps": 100}}}}')
-    name = args.experiment or script.removeprefix("train_").removesuffix(".py")
-    if args.experiment:
-        _require_known(name, config, f"experiment in {path}:")
-    experiment = config.get(name, {})
-    program = Path(sys.argv[0])
-    owner = experiment.pop("script", script)
-    require(owner in (script, program.name), f"experiment '{name}' is for {owner}; run that")
-    run_dir = f"runs/{name}" if program.name == owner else f"runs/{program.stem}_{name}"
-    stored = expand(str((experiment | given).get("run_dir", run_dir))) / "config.json"
-    run = read_json(stored) if command == "predict" and stored.exists() else {}
-    if any((run | given).get(key) not in (None, experiment.get(key)) for key in data_keys):
-        experiment = experiment if args.experiment else {}  # a demo's keys are for its own data
-        left = [key for key, value in experiment.items() if key not in given and files_in(value)]
-        if left and command == "train":
-            warn(f"you gave other data, but {' and '.join(left)} still come from '{name}'")
-    if command == "predict":
-        experiment = {key: value for key, value in experiment.items() if key not in model_keys}
-    return command, cls(**_override({"run_dir": run_dir} | experiment, given))
+@dataclasses.dataclass
+class Script(Generic[S]):
+    """Settles a script's settings from the command line, config.json and its checkpoints."""
+
+    settings: type[S]
+    file: str  # checkpoints record its name, so that a copy's weights never pass for the original's
+    model_keys: Collection[
+        str
+    ]  # `predict` takes these from the checkpoint, and no resume alters them
+    optimizer_keys: Collection[str]  # these have no effect on `predict`
+    resume_keys: Collection[str] = ()  # a resume cannot alter these either
+    retrainable_keys: Collection[str] = ("periodic",)  # model keys that `init_from` lets differ
+    data_keys: Collection[str] = ("train_data", "train_input")  # these replace the demo's data
+
+    @property
+    def name(self) -> str:
+        return Path(self.file).name
+
+    def parse_command_line(self) -> tuple[str, S]:
+        """Return "train" or "predict", and the settings: `key=value` over the experiment."""
+        parser = argparse.ArgumentParser(formatter_class=argparse.RawDescriptionHelpFormatter)
+        parser.description = inspect.getmodule(self.settings).__doc__
+        parser.epilog = _describe_keys(self.settings)
+        parser.add_argument("words", nargs="*", metavar="[train|predict] key=value")
+        parser.add_argument("--config", type=expand, metavar="FILE", help="default: ./config.json")
+        parser.add_argument("--experiment", metavar="NAME", help="which of the file's experiments")
+        args = parser.parse_intermixed_args()
+        command = args.words.pop(0) if args.words[:1] in (["train"], ["predict"]) else "train"
+        kinds = typing.get_type_hints(self.settings)
+        given = {}
+        for key, equals, text in (word.partition("=") for word in args.words):
+            require(equals, f"'{key}': expected train or predict first, then key=value")
+            given[key] = parse_value(text, kinds.get(key))
+
+        name, run_dir, experiment = self._read_experiment(args.config, args.experiment)
+        stored = expand(str((experiment | given).get("run_dir", run_dir))) / "config.json"
+        run = read_json(stored) if command == "predict" and stored.exists() else {}
+        data = {key: (run | given).get(key) for key in self.data_keys}
+        if any(source not in (None, experiment.get(key)) for key, source in data.items()):
+            experiment = experiment if args.experiment else {}  # a demo's keys are for its own data
+            left = [
+                key for key, value in experiment.items() if key not in given and files_in(value)
+            ]
+            if left and command == "train":
+                warn(f"you gave other data, but {' and '.join(left)} still come from '{name}'")
+        if command == "predict":
+            experiment = {key: x for key, x in experiment.items() if key not in self.model_keys}
+        return command, self.settings(**_override({"run_dir": run_dir} | experiment, given))
+
+    def _read_experiment(self, file: Path | None, chosen: str | None) -> tuple[str, str, Json]:
+        """Its name, its default run folder and its keys. A copy runs its original's experiments."""
+        path = file or Path("config.json")
+        config = read_json(path) if file or chosen or path.exists() else {}
+        if not all(isinstance(each, dict) for each in config.values()):
+            raise InputError(
+                f'{path} must map names to settings, as in {{"mine": {{"steps": 100}}}}'
+            )
+        original = self.settings.script
+        name = chosen or original.removeprefix("train_").removesuffix(".py")
+        if chosen:
+            _require_known(name, config, f"experiment in {path}:")
+        experiment = config.get(name, {})
+        program = Path(sys.argv[0])
+        owner = experiment.pop("script", original)
+        require(owner in (original, program.name), f"experiment '{name}' is for {owner}; run that")
+        run_dir = f"runs/{name}" if program.name == owner else f"runs/{program.stem}_{name}"
+        return name, run_dir, experiment
+
+    def load_checkpoint(self, path: str | Path) -> Checkpoint:
+        """A checkpoint, or a run folder's latest, that this script or its original wrote."""
+        saved = read_checkpoint(path)
+        writer = saved["program"]
+        if writer != self.name:
+            written = f"{saved['path']} was written by {writer}"
+            require(writer == self.settings.script, f"{written}; run that, or change run_dir")
+            warn(f"{written}, and is opened by its copy {self.name}")
+        return saved
+
+    def open_run(self, cfg: S) -> tuple[S, Checkpoint, Checkpoint]:
+        """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
+        latest = expand(cfg.run_dir) / "checkpoint.pt"
+        saved = self.load_checkpoint(latest) if latest.exists() else {}
+        fixed = (*self.model_keys, *self.resume_keys)
+        cfg = cfg.over(
+            saved.get("config", {}), fixed, cfg.run_dir, "restore it or use a new run_dir"
+        )
+        if cfg.batch_size != AUTO and cfg.batch_size < count_ranks():
+            raise InputError(f"batch_size leaves some of the {count_ranks()} ranks idle; raise it")
+        for name in cfg.trackers:
+            require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
+        if saved or not cfg.init_from:
+            return cfg, saved, {}
+        parent = self.load_checkpoint(cfg.init_from)
+        before = restore(self.settings, parent["config"]).values()
+        now = cfg.values(key for key in self.model_keys if key not in self.retrainable_keys)
+        require_same(before, now, cfg.init_from, "match it or drop init_from")
+        for key in self.model_keys:
+            cfg.choose(key, before[key], "as in init_from")
+        return cfg, saved, parent
+
+    def predict_settings(self, cfg: S, trained: S) -> S:
+        stored = trained.values() | {"static": None}  # the model itself holds training's maps
+        cfg = cfg.over(stored, self.model_keys, "training", "it defines the model, so leave it out")
+        cfg.choose("bounds", trained.bounds, "as in training")
+        return cfg
+
+    def generate_settings(self, x: object, keys: Json, trained: S) -> S:
+        require(x is None or is_samples(x), "the input must be an array, a tensor or a Dataset")
+        if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
+            raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
+        return self.predict_settings(self.settings(input=cast(Source, x), **keys), trained)
+
+    def sampling_keys(self) -> list[str]:
+        """A half-finished prediction goes on only under the same values of these."""
+        keys = self.settings.__dataclass_fields__.keys()
+        own = keys - PairSettings.__dataclass_fields__.keys() - {*self.optimizer_keys}
+        return sorted(own - {*self.data_keys} | {"seed", "bounds", "common_noise", "tile"})
 
 
 def one_each(value: T | tuple[T, ...] | list[T], count: int, key: str, what: str) -> tuple[T, ...]:
@@ -344,7 +604,6 @@ def one_each(value: T | tuple[T, ...] | list[T], count: int, key: str, what: str
 
 # Descriptions. NAME.about.json says what NAME.npy holds; docs/data.md has its keys.
 
-CELL = r"(?i)[-+]?[\d.,]+(e[-+]?\d+)?|nan?|#.*"  # of a table, and not of its header
 DATE = r"-?\d{4,}-(0\d|1[012])(-[0-3]\d(T[\d:.]+)?)?"
 DESCRIPTION_RULES: dict[str, Callable[[Any, tuple[int, ...]], object]] = {
     "channels": lambda x, shape: len(x) in shape and all(not c or c["name"].strip() for c in x),
@@ -438,7 +697,32 @@ def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
         refuse(f"their steps in time are {p / 3600:g} and {q / 3600:g} hours; give both one step")
 
 
+def circles_the_globe(about: Json) -> bool:
+    """Whether a description's longitudes go once around, along the last axis."""
+    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
+    return bool(np.allclose(abs(spans), 360, atol=0.05))
+
+
+def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
+    """(rows, 1), from the latitudes of those rows or of coarser ones."""
+    coarse = np.array(degrees, np.float64).ravel()
+    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
+    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
+    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
+
+
+def cell_areas(about: Json, device: torch.device) -> Tensor:
+    """The cosine of each row's latitude, or 1 if the description has none."""
+    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
+    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
+
+
 # Sources
+
+NUMBER = r"(?i)[-+]?[\d.,]+(e[-+]?\d+)?|nan?|#.*"  # or a spreadsheet's error, such as #N/A
+COMMENT = r"(?m)(^| )#(?!N/A|[A-Z/0]+[!?]).*"
+
+
 def open_array(path: str, key: str | None = None) -> Array:
     try:
         array = np.load(expand(path), mmap_mode="r")
@@ -459,32 +743,42 @@ def open_array(path: str, key: str | None = None) -> Array:
 def open_table(path: str) -> tuple[Array, list[str]]:
     """The numbers of a text table, and the names of its columns if it has a header."""
     text = expand(path).read_text("utf-8-sig", errors="replace").rstrip(",;\t\r\n ")
-    comment = re.compile(r"(?m)(^| )#(?!N/A|[A-Z/0]+[!?]).*")  # but no error of a spreadsheet
-    delimiter = next((mark for mark in ";\t," if mark in comment.sub("", text)), " ")
-    lines = [
-        line.strip(" ").rstrip(delimiter) or line.strip()
-        for line in comment.sub("", text).splitlines()
-    ]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = {at: [cell.strip() for cell in row] for at, row in enumerate(reader, start=1) if row}
-    require(len(rows) and "\0" not in text, f"{path} holds no numbers; save it as UTF-8 text")
-    first = rows[min(rows)]
-    has_header = not (first[0] and any(re.fullmatch(CELL, cell) for cell in first))
-    names = rows.pop(min(rows)) if has_header else first
-    start = int(names[0] in ("", "Unnamed: 0"))  # pandas and R begin each row with its label
-    table = []
-    for number, cells in rows.items():
-        cells = cells[start or (lines[number - 1][0] == '"' and len(cells) == len(names) + 1) :]
-        with contextlib.suppress(ValueError):
-            if len(cells) == len(names) - start:
-                table.append([float(x.replace(",", ".") if delimiter == ";" else x) for x in cells])
-                continue
-        fix = f"give each row {len(names) - start} numbers, like the header or the first row"
-        raise InputError(f"cannot read {path}, line {number}: '{lines[number - 1][:60]}'; {fix}")
-    if not has_header:  # numpy.savetxt writes it as a comment
-        names = "".join(text.splitlines()[: min(rows) - 1][-1:]).strip("# ").split(delimiter)
-    names = [name.strip() for name in names[start:]]
-    return np.array(table), names if table and len(names) == len(table[0]) and all(names) else []
+    body = re.sub(COMMENT, "", text)
+    require(body.strip() and "\0" not in text, f"{path} holds no numbers; save it as UTF-8 text")
+    delimiter = next((mark for mark in ";\t," if mark in body), None)
+    body = body.replace(",", ".") if delimiter == ";" else body
+    lines = [line.strip(" ").rstrip(delimiter) or line.strip() for line in body.splitlines()]
+    parse = functools.partial(
+        np.loadtxt, delimiter=delimiter, quotechar='"', comments=None, ndmin=2
+    )
+
+    first = next(number for number, line in enumerate(lines) if line)
+    names = [cell.strip() for cell in parse([lines[first]], str)[0]]
+    if names[0] and any(re.fullmatch(NUMBER, cell) for cell in names):
+        names = "".join(text.splitlines()[:first][-1:]).strip("# ").split(delimiter)  # as savetxt
+    else:
+        first += 1
+    require(lines[first:], f"{path} holds no numbers; save it as UTF-8 text")
+    # pandas and R begin each row with its label, whose column has an empty name or none.
+    named_label = names[:1] in ([""], ["Unnamed: 0"]) and bool(lines[first - 1]) and first > 0
+    labelled = named_label or (
+        lines[-1][:1] == '"' and parse(lines[-1:], str).size == len(names) + 1
+    )
+    unread = iter(lines[first:])
+    try:
+        table = parse(unread, converters={0: len} if labelled else None)[:, int(labelled) :]
+    except ValueError:
+        number = len(lines) - operator.length_hint(unread)
+        fix = "give each row a number for each column"
+        raise InputError(
+            f"cannot read {path}, line {number}: '{lines[number - 1][:60]}'; {fix}"
+        ) from None
+    names = [name.strip() for name in names[int(named_label) :]]
+    fits = len(names) == table.shape[1]
+    require(
+        fits or not (first and lines[first - 1]), f"{path}, line {first}: name each column once"
+    )
+    return table, names if fits and all(names) else []
 
 
 def natural_order(path: str) -> list[int | str]:
@@ -510,13 +804,6 @@ def files_in(value: object, folder: str = "") -> list[str]:
 def require_spared(path: Path, files: Collection[str], what: str = "the input") -> None:
     if path.exists() and any(map(path.samefile, files)):
         raise InputError(f"output {path} would overwrite {what}; choose another name")
-
-
-def to_device(values: Array | Tensor | Sequence[float], device: torch.device | None) -> Tensor:
-    """From pinned memory, the host does not wait for the copy."""
-    x = torch.as_tensor(values)
-    pinned = x.is_cpu and device is not None and device.type == "cuda"
-    return (x.pin_memory() if pinned else x).to(device, non_blocking=True)
 
 
 @dataclasses.dataclass
@@ -677,6 +964,10 @@ class Fields:
     def shape(self) -> tuple[int, ...]:
         return (len(self), self.channels, *self.grid)
 
+    @property
+    def is_table(self) -> bool:
+        return len(self.grid) == 1
+
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         """Some cells of a sample, or all, in float64. The host only copies their bytes."""
         cells = cells or [np.arange(side) for side in self.grid]
@@ -712,7 +1003,105 @@ class Fields:
         return zlib.crc32(repr((times, chosen)).encode()) if self.files else None
 
 
+def window_starts(fields: Fields, length: int) -> Array:
+    """The rows that begin `length` consecutive rows of one file, with no gap in time."""
+    starts = np.arange(max(len(fields) - length + 1, 0))
+    for part in fields.parts:
+        gaps = np.isin(np.arange(len(fields)), part.description.get("gaps", ())).cumsum()
+        ends = starts + length - 1
+        consecutive = (part.rows[ends] - part.rows[starts] == (0, length - 1)).all(axis=1)
+        starts = starts[consecutive & (gaps[ends] == gaps[starts])]
+    return starts
+
+
+# Coarse and fine grids
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """0 where `b` is 0."""
+    return a / b.where(b != 0, math.inf)
+
+
+def block_sums(x: Tensor, factor: int) -> Tensor:
+    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
+    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
+
+
+def repeat_blocks(y: Tensor, factor: int) -> Tensor:
+    for axis in range(2, y.ndim):
+        y = y.repeat_interleave(factor, axis)
+    return y
+
+
+def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
+    """Weighted by each cell's `area`, and 0 where a block has none."""
+    return divide(block_sums(x * area, factor), block_sums(area, factor))
+
+
+def interpolate_cells(
+    read: Callable[[Cells], Tensor], places: Cells, grid: Sequence[int], wraps: Wraps
+) -> Tensor:
+    """(..., *sides): linear interpolation at fractional `places` of the `grid` that `read` reads.
+
+    Places beyond the grid wrap around a periodic axis, and take the edge's value on any other.
+    """
+    needed = []
+    stencils = []
+    for along, side, wrap in zip(places, grid, wraps, strict=True):
+        nearest = np.ceil(along - 0.5).astype(int)
+        pair = np.stack([nearest, nearest + np.sign(along - nearest).astype(int)])
+        pair = pair % side if wrap else pair.clip(0, side - 1)
+        cells, index = np.unique(pair, return_inverse=True)
+        needed.append(cells)
+        stencils.append((index.reshape(2, -1), abs(along - nearest).astype(np.float32)))
+    x = read(needed)
+    for axis, (index, weight) in enumerate(stencils, start=-len(grid)):
+        own, neighbour = to_device(index, x.device)
+        near = x.index_select(axis, own)
+        if weight.any():  # towards a missing neighbour it stays flat
+            slope = x.index_select(axis, neighbour) - near
+            slope = slope.masked_fill(slope.isnan(), 0)
+            near = near + slope * to_device(weight, x.device).view(-1, *[1] * (-1 - axis))
+        x = near
+    return x
+
+
+def with_halo(own: range, side: int, wrap: bool, halo: int) -> tuple[Array, slice]:
+    """The cells that a tile needs along an axis, and where its `own` lie among them."""
+    before = halo if wrap else min(halo, own.start)
+    after = halo if wrap else min(halo, side - own.stop)
+    return np.arange(own.start - before, own.stop + after) % side, slice(before, before + len(own))
+
+
+class BlockMeans(Fields):
+    """Other fields, coarsened over the cells that are known."""
+
+    def __init__(self, fine: Fields, factor: int) -> None:
+        if any(side % factor for side in fine.grid):
+            raise InputError(f"factor does not divide the grid {fine.grid} of {fine.name}; trim it")
+        self.fine = fine
+        self.factor = factor
+        self.name = f"{fine.name} in block means"
+        self.grid = tuple(side // factor for side in fine.grid)
+        self.channels = fine.channels
+        self.parts = fine.parts
+        self.files = fine.files
+        self.description = fine.description
+
+    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
+        fine = [np.add.outer(along * self.factor, range(self.factor)).ravel() for along in cells]
+        x = self.fine.read(row, fine, device)[None]
+        area = (~x.isnan()).double()
+        if np.shape(self.description.get("latitudes", ()))[-1] == 1:  # one for each row
+            areas = cell_areas(self.description, x.device).flatten()[:, None]
+            area = area * (areas[to_device(fine[-2], x.device)] if cells else areas)
+        return (block_sums(x.nan_to_num() * area, self.factor) / block_sums(area, self.factor))[0]
+
+
 # Normalization
+
+
 def _pool(moments: Tensor) -> Tensor:
     """Join (parts, 3, ...) counts, means and summed squares, with no difference of large sums."""
     counts, means, squares = moments.unbind(1)
@@ -780,7 +1169,7 @@ class Normalization:
         log = torch.tensor([name == "log" for name in transforms]).view(shape)
         epsilons = one_each(epsilon if log.any() else 0.0, fields.channels, "log_epsilon", each)
         shift = torch.tensor(epsilons, dtype=torch.float64).view(shape)
-        ranks = dist.get_world_size() if shared and dist.is_initialized() else 1
+        ranks = count_ranks() if shared else 1
         rank = dist.get_rank() if ranks > 1 else 0
         lazy = any(part.lazy for part in fields.parts)
         rows = spread_out(len(fields), LAZY_SAMPLES if lazy else len(fields))
@@ -810,14 +1199,33 @@ class Normalization:
             empty=empty,
             extreme_rows=torch.tensor(rows)[torch.stack([lows.argmin(0), highs.argmax(0)])],
             description=json.dumps(undated),
-            maps=fields.read(0).float() if fields.name == "static" else None,
         )
+
+    @property
+    def transforms(self) -> Transforms:
+        return tuple("log" if log else "none" for log in self.log.flatten())
+
+    @property
+    def epsilons(self) -> Epsilons:
+        return tuple(self.epsilon.flatten().tolist())
+
+    @property
+    def log_floor(self) -> Tensor:
+        """A log variable's least value: 0 for rain, but -log_epsilon for an overdensity."""
+        signed = self.log & (self.minimum < -1e-3 * self.epsilon)  # by more than rounding
+        return (-(1 - 1e-6) * self.epsilon).where(signed, 0)
+
+    @property
+    def physical_unit(self) -> Tensor:
+        """One normalized unit in physical ones. For a log variable, that is at its typical mean."""
+        typical = (self.log * (self.mean + self.std**2 / 2)).exp()
+        return (typical * self.std).where(self.std > 0, math.inf)  # a constant counts for nothing
 
     def measure(self, fields: Fields, shared: bool = False) -> Self:
         """The statistics of other fields, but with this transform, mean and deviation."""
-        transforms: Transforms = tuple("log" if log else "none" for log in self.log.flatten())
-        other = self.fit(fields, transforms, tuple(self.epsilon.flatten().tolist()), shared)
-        return dataclasses.replace(other, mean=self.mean, std=self.std)
+        other = self.fit(fields, self.transforms, self.epsilons, shared)
+        maps = None if self.maps is None else fields.read(0).float()
+        return dataclasses.replace(other, mean=self.mean, std=self.std, maps=maps)
 
     def encode(self, x: Tensor) -> Tensor:
         """Physical units to normalized float32, for (..., C, *grid)."""
@@ -834,6 +1242,11 @@ class Normalization:
             x = ((x * log).exp() - epsilon).maximum(floor).where(log, x)
         return x.float()
 
+    def decode_capped(self, x: Tensor) -> Tensor:
+        """A log variable stops at 100 times its maximum, long before exp would overflow."""
+        ceiling = self.encode(self.maximum) + math.log(100) / self.std.clamp(min=1e-30)
+        return self.decode(x.minimum(cast_like(ceiling.where(self.log, math.inf), x)))
+
     def _statistics_on(self, device: torch.device) -> list[Tensor]:
         statistics = (self.log, self.epsilon, self.mean, self.std, self.minimum)
         return [each.to(device, non_blocking=True) for each in statistics]
@@ -843,8 +1256,468 @@ def norms_in(saved: Checkpoint) -> Norms:
     return {name: restore(Normalization, state) for name, state in saved["normalization"].items()}
 
 
-# Batches. All that is random in a sample derives from the seed, the step and its position in the
-# global batch, so it is the same on any number of ranks, and after a resume.
+def count_channels(norms: Norms, role: str) -> int:
+    return norms[role].channels if role in norms else 0
+
+
+TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
+DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+
+
+class Limits:
+    """Keeps fields (B, C, *grid) physical: within `bounds`, and a minimum below its maximum."""
+
+    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
+        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
+        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
+        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
+        low = low.nan_to_num(-math.inf, neginf=-math.inf)
+        high = high.nan_to_num(math.inf, posinf=math.inf)
+        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))
+        self.has_low = bool(low.isfinite().any())
+        self.has_high = bool(high.isfinite().any())
+        self.low = to_device(low.float(), device)
+        self.high = to_device(high.float(), device)
+        self.trace = to_device(trace.float(), device)
+        names = [channel.get("name") for channel in norm.about.get("channels", ())]
+        named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
+        self.extremes = [(names.index(least), names.index(most)) for least, most in named]
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+    def apply(self, x: Tensor, area: Tensor | None = None, factor: int = 1) -> Tensor:
+        """Given each cell's `area`, blocks of side `factor` keep the means that they have."""
+
+        def means(x: Tensor, area: Tensor) -> Tensor:
+            weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
+            return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
+
+        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
+            """Cells below the floor, or within a `trace` of it, go onto it."""
+            bounded = floor.isfinite()
+            height = (x - floor.where(bounded, 0)) * bounded
+            kept = height.where(height > trace, 0)
+            if area is not None:  # the other cells of the block are scaled to make up for them
+                kept = kept.where(means(kept, area) > 0, height.clamp(min=0))
+                actual = means(kept, area)
+                kept = kept * (means(height, area).clamp(min=0) / actual.where(actual > 0, 1))
+            return (floor + kept).where((kept != height) & ~height.isnan(), x)
+
+        if self.has_low:
+            x = lift(x, self.low, self.trace)
+        if self.has_high and area is not None:
+            x = -lift(-x, -self.high)
+        for least, most in self.extremes:
+            channels = list(x.split(1, dim=1))
+            span = channels[most] - channels[least]
+            widening = (lift(span, span.new_zeros(())) - span) / 2
+            channels[least] = channels[least] - widening
+            channels[most] = (channels[most] + widening).maximum(channels[least])
+            x = torch.cat(channels, dim=1)
+        return self.clip(x)
+
+
+# Checks of the data
+
+FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+
+
+def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
+    value = (norm.maximum if upper else norm.minimum)[channel].item()
+    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
+    return f"{where} holds {value:g} in channel {channel}"
+
+
+def report_values(norm: Normalization, fields: Fields) -> None:
+    """Say what these fields hold, and refuse what no model can take."""
+    for part in fields.parts[1:]:
+        require_paired(fields.parts[0], part)
+    grid = "x".join(map(str, fields.grid))
+    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
+    for first, *others in (part.paths for part in fields.parts):
+        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
+    for channel, (low, high, missing) in enumerate(table.tolist()):
+        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
+        size = max(high, -low)
+        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+        if fields.is_table:
+            row = int(norm.empty[:, channel].int().argmax())
+            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{largest}; mark missing values with NaN")
+        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{largest}; if that means missing, make it NaN")
+        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
+            lowest = locate_extreme(norm, fields, channel, upper=False)
+            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
+
+
+def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
+    """Measure the fields that a model is given, and warn if they are unlike those of training."""
+    require_alike(norm.about, fields.description, "channels", "place", "step", slack=math.inf)
+    other = norm.measure(fields, shared)
+    report_values(other, fields)
+    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
+    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
+        slack = high - low or 1e-3 * abs(high)  # the range's width, or for a constant its rounding
+        narrow = 0 < new_high - new_low < (high - low) / 1000
+        doubt = "are the units the same?"
+        if fields.is_table:  # a network knows nothing of parameters beyond their range
+            slack /= 100
+            narrow = False
+            doubt = "the model must extrapolate"
+        if narrow or new_low < low - slack or new_high > high + slack:
+            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
+            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
+    return other
+
+
+def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
+    """What tells the files of a glob apart: the words and numbers that they do not all share."""
+    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
+    for end in (0, -1):
+        while all(names) and len({name[end] for name in names}) == 1:
+            for name in names:
+                del name[end]
+    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
+
+
+def require_paired(a: Part, b: Part, slack: float = 0.1) -> None:
+    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
+    first = file_labels(a.paths)
+    second = file_labels(b.paths)
+    shared = set(first) & set(second)
+    if len(a.rows) != len(b.rows):
+        names = zip(a.paths + b.paths, first + second, strict=True)
+        alone = [path for path, label in names if shared and label not in shared]
+        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
+        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
+        raise InputError(f"{cause}: {counts}")
+    require_alike(a.description, b.description, "place", slack=slack)
+    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+        require_alike(a.description, b.description, "times")
+        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
+            if first[file] != second[file] and shared & {first[file], second[file]}:
+                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
+                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
+                    return warn(pair)
+                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
+
+
+def require_refines(fine: Fields, coarse: Fields, factor: int) -> None:
+    if fine.grid != tuple(side * factor for side in coarse.grid):
+        grids = f"{coarse.locate(0)} has the grid {coarse.grid}, and {fine.name} {fine.grid}"
+        raise InputError(f"pairs must agree; {grids}, whose sides must be {factor} times as long")
+
+
+def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
+    """Cells that training never saw count as missing, whatever they hold now."""
+    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
+        blocks = [size for side in fields.grid for size in (side, factor)]
+        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
+        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
+
+
+def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
+    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
+    blank = np.zeros(1, bool)
+    for name, each in fields.items():
+        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
+        blank = blank | empty.numpy()
+        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
+        if rows := empty.nonzero().flatten().tolist():
+            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
+    return blank
+
+
+def check_validation(valid: Split, norms: Norms) -> Norms:
+    """The normalization of training, with the statistics of the validation data."""
+    checked = dict(norms)
+    for role, fields in valid.items():
+        hide_unseen(fields, norms[role])
+        checked[role] = check_range(norms[role], fields, shared=True)
+    return checked
+
+
+# Opening a run's data
+
+
+def open_static(source: Source, grid: tuple[int, ...], wraps: Wraps) -> Fields:
+    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
+    if str(source) == "coordinates":
+        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
+        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
+        axes = zip(lines, circles, wraps, strict=True)
+        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
+    maps = Fields("static", source, len(grid))
+    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
+        maps = Fields("static", source, len(grid), len(maps) * len(maps.parts))
+    require((len(maps), maps.grid) == (1, grid), f"static is {maps.shape}; give (C, *{grid})")
+    return maps
+
+
+def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
+    """A table. If its columns have names, they take the order that they had in training."""
+    table = Fields(key, source, 1, like.channels if like else None)
+    about = like.about if isinstance(like, Normalization) else like.description if like else {}
+    wanted = [column.get("name") for column in about.get("channels", [{}])]
+    names = [column.get("name") for column in table.description.get("channels", [{}])]
+    if all(wanted) and all(names) and names != wanted:
+        if {*names} != {*wanted} or len(table.parts) > 1:
+            raise InputError(
+                f"{key} has the columns {names}, but training had {wanted}; match them"
+            )
+        part = table.parts[0]
+        part.channels = [part.channels[names.index(name)] for name in wanted]
+        table.description["channels"] = about["channels"]
+    return table
+
+
+def open_split(cfg: FieldSettings, split: str, train: Split, slack: float = 0.1) -> Split:
+    """The "train" fields; or, given those, any "valid" ones. Grids may be `slack` cells apart."""
+    if train and all(getattr(cfg, f"{split}_{role}") is None for role in cfg.encodings):
+        return {}
+    fields = {}
+    for role in (*cfg.encodings, "parameters"):
+        key = f"{split}_{role}"
+        source = getattr(cfg, key)
+        if source is None:
+            needed = role == "data" or getattr(cfg, f"train_{role}") is not None
+            require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
+            continue
+        require(role in train or not train, f"{key} needs train_{role}; set that or drop it")
+        if role == "parameters":
+            fields[role] = open_parameters(key, source, train.get(role))
+        else:
+            fields[role] = Fields(key, source, cfg.ndim, train[role].channels if train else None)
+        require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
+    if not train:
+        data = fields["data"]
+        choose_periodic(cfg, [data])
+        if cfg.static is not None:
+            fields["static"] = open_static(cfg.static, data.grid, cfg.wraps)
+            require_alike(data.description, fields["static"].description, "place")
+    return fields
+
+
+def choose_periodic(cfg: RunSettings, data: Iterable[Fields]) -> None:
+    is_global = all(circles_the_globe(fields.description) for fields in data)
+    periodic = (False,) * (cfg.ndim - 1) + (is_global,)
+    cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
+
+
+COMPONENTS = {  # for each coordinate, the names of a vector's component along it
+    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+}
+
+
+def find_vectors(cfg: RunSettings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
+    """The declared vectors and the described ones; and -1 for axes that run south or west."""
+    senses = np.ones(cfg.ndim)
+    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
+    for kinds, pattern in COMPONENTS.items():
+        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
+        if corners and cfg.augment:
+            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            senses[axis] = np.sign(spans[axis])
+            names = [
+                each.get("standard_name") or each.get("name", "") for each in about["channels"]
+            ]
+            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
+    described = set(itertools.chain(*components.values()))
+    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
+        kept = [vector for vector in declared if described.isdisjoint(vector)]
+        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
+    if lone := sorted(described - set(itertools.chain(*declared))):
+        raise InputError(
+            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
+        )
+    return declared, senses
+
+
+def fit_norm(
+    cfg: RunSettings,
+    fields: Fields,
+    transform: Transforms,
+    epsilon: Epsilons,
+    declared: Vectors,
+    target: Normalization | None = None,
+    turned: bool = True,
+) -> Normalization:
+    """A vector gets no shift and one scale, which commutes with every symmetry.
+
+    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
+    and of an input whose `target` has logs in the same channels.
+    """
+    vectors, _ = find_vectors(cfg, declared, fields.description)
+    used = [channel for vector in vectors for channel in vector]
+    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
+        raise InputError(
+            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
+        )
+    norm = Normalization.fit(fields, "none", 0.0, shared=True)
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
+    # An overdensity has its floor at -1. A hair below 0 is only rounding.
+    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
+    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
+    if target and target.channels == fields.channels:
+        logs, shifts = target.log.flatten(), target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    long_tailed[used] = False
+    if transform == AUTO:
+        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    names: Transforms = one_each(transform, fields.channels, "transform", f"for {fields.name}")
+    if "log" in names:
+        epsilons *= torch.tensor([name == "log" for name in names])
+        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        norm = Normalization.fit(fields, names, epsilon, shared=True)
+    report_values(norm, fields)
+    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
+    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    for vector in map(list, vectors):
+        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
+        norm.mean[vector] = 0
+    if cfg.augment and turned:
+        warn_of_vectors(fields.name, norm, vectors)
+    return norm
+
+
+def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
+    """Adjacent channels, one for each axis, that take both signs and are of one size."""
+    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
+    signed[[channel for vector in declared for channel in vector]] = False
+    for first in range(norm.channels - len(norm.grid) + 1):
+        group = list(range(first, first + len(norm.grid)))
+        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
+            signed[group] = False
+            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
+
+
+def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
+    """A run's own normalization. Its data is read again only if it was touched."""
+    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
+    fix = "restore it or use a new run_dir"
+    require_same(saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix)
+    norms = norms_in(saved)
+    for name, fields in train.items():
+        old = new = norms[name]
+        if not fields.files or fields.stamp() != saved["stamps"].get(name):
+            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
+        report_values(new, fields)
+        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
+        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
+        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
+            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
+            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
+            warn(f"{change}; the model keeps its old normalization")
+    return norms
+
+
+def inherit_norms(norms: Norms, parent: Norms) -> None:
+    """For `init_from`: take the parent's means and deviations. Parameters and maps may be added."""
+    for role in sorted({*parent, *norms}):
+        before = count_channels(parent, role)
+        now = count_channels(norms, role)
+        if now < before or (now > before and role not in ("parameters", "static")):
+            raise InputError(f"{role} has {now} channels, and had {before} in init_from; match it")
+        if before:
+            old = parent[role]
+            norm = norms[role]
+            require_alike(old.about, norm.about, "channels")
+            mean = norm.mean[:before]
+            shift = (mean - old.mean) * ~mean.isclose(old.mean)
+            # A channel that was constant for the parent needs a deviation.
+            norm.std[:before] = old.std.where(old.std > 0, norm.std[:before].hypot(shift))
+            norm.mean[:before] = old.mean
+    if not norms["data"].std.equal(parent["data"].std):
+        raise InputError("a target was constant for the model of init_from; drop init_from")
+
+
+def normalize(cfg: FieldSettings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
+    """The run's own normalization, or its parent's, or a new one."""
+    if saved:
+        return resume_norms(saved, train, cfg.accept_changed_data)
+    norms: Norms = {}
+    for role, fields in train.items():
+        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
+        target = norms["data"] if role == "input" else None
+        norms[role] = fit_norm(cfg, fields, *encoding, target, turned=role in cfg.encodings)
+    if "static" in train:
+        norms["static"].maps = train["static"].read(0).float()
+    if parent:
+        inherit_norms(norms, norms_in(parent))
+    keys = {"data": ("transform", "log_epsilon"), "input": ("input_transform", "input_epsilon")}
+    for role, (transform, epsilon) in keys.items():
+        if norm := norms.get(role):
+            cfg.choose(
+                transform, norm.transforms, "logs of what is never negative and has a long tail"
+            )
+            cfg.choose(epsilon, norm.epsilons, "0.3 of a log's mean")
+    return norms
+
+
+def sample_centres(fields: Fields) -> Tensor:
+    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
+    most = 64 if len(fields.grid) == 2 else 16
+    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
+    return torch.stack([fields.read(row, cells) for row in spread_out(len(fields), 128)])
+
+
+def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
+    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
+    bounds = []
+    for channel, values in enumerate(sample.transpose(0, 1)):
+        low, high, mean = (
+            norm.minimum[channel].item(),
+            norm.maximum[channel].item(),
+            values.nanmean(),
+        )
+        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
+        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
+        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
+        ceiling = (
+            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
+        )  # or exp would run away
+        floor = low if (values == low).sum() >= many else floor
+        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
+    return bounds
+
+
+def has_geography(x: Tensor, wraps: Wraps) -> bool:
+    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
+    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
+        return False
+    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
+    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
+    shares = []
+    for values in (pattern, detail):
+        first, second = (half.nanmean(0) for half in values.chunk(2))
+        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
+    return bool((torch.cat(shares) > 0.1).any())
+
+
+def require_same_place(train: Split, valid: Split) -> None:
+    """Maps, given or learned, hold for one place."""
+    if valid:
+        data = train["data"]
+        require(
+            valid["data"].grid == data.grid,
+            f"with maps, valid_data must be on the grid {data.grid}",
+        )
+        require_alike(data.description, valid["data"].description, "place")
+
+
+# Training samples. All that is random in one derives from the seed, the step and its position in
+# the global batch, so it is the same on any number of ranks, and after a resume.
 
 
 def sample_rng(seed: int, step: int | None, position: int) -> np.random.Generator:
@@ -862,6 +1735,17 @@ class Crop(NamedTuple):
     cells: Cells
     signs: Array
     axes: Array
+
+    @classmethod
+    def unturned(cls, cells: Cells) -> Self:
+        return cls(cells, np.ones(len(cells)), np.arange(len(cells)))
+
+    def places(self, grid: Sequence[int], device: torch.device) -> Tensor:
+        """(*sides): the flat index in the `grid` of each cell, under the symmetry."""
+        places = torch.zeros((), dtype=torch.int64, device=device)
+        for along, side in zip(self.cells, grid, strict=True):
+            places = places[..., None] * side + to_device(along, device)
+        return self.apply_symmetry(places)
 
     def apply_symmetry(self, x: Tensor, vectors: Vectors = (), senses: Array | int = 1) -> Tensor:
         """For (..., C, *sides). `vectors` turn too; `senses` is -1 where one opposes its axis."""
@@ -926,6 +1810,158 @@ class Shuffler:
         return Crop(cells, np.array(signs), self.swap_axes(rng, augment))
 
 
+class Context(NamedTuple):
+    """What a network knows of some samples besides their fields, in normalized units."""
+
+    parameters: Tensor | None = None  # (B, P)
+    static: Tensor | None = None  # (maps, *grid), whole, and 0 where missing
+    places: Tensor | None = None  # (B, *sides): each cell's flat index in that grid; None is all
+
+    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
+        """The `learned` maps and the static ones, each (count, maps, *sides)."""
+        whole = [x for x in (learned, self.static) if x is not None]
+        if self.places is None:
+            return [x.expand(count, *x.shape) for x in whole]
+        cells = [x.flatten(1).index_select(1, self.places.flatten()) for x in whole]
+        return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
+
+    def select(self, rows: Sequence[int]) -> "Context":
+        """That of some of the samples, which may repeat."""
+
+        def select(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x[to_device(rows, x.device)]
+
+        return Context(select(self.parameters), self.static, select(self.places))
+
+    def windows(self, starts: Iterable[int], length: int) -> "Context":
+        """With parameters (starts, P * length), of consecutive rows. The last row repeats."""
+        if self.parameters is None:
+            return self
+        rows = np.add.outer(list(starts), np.arange(length)).clip(max=len(self.parameters) - 1)
+        table = self.parameters[to_device(rows, self.parameters.device)]
+        return self._replace(parameters=table.mT.flatten(1))
+
+    def within(self, norms: Norms) -> "Context":
+        """With the parameters clipped to their range in training."""
+        if self.parameters is None:
+            return self
+        norm = norms["parameters"]
+        ends = norm.encode(torch.stack([norm.minimum, norm.maximum]))[..., 0]
+        low, high = to_device(ends, self.parameters.device)
+        return self._replace(parameters=self.parameters.clamp(low, high))
+
+
+def read_context(table: Fields | None, norms: Norms, device: torch.device) -> Context:
+    """The parameters of all the samples, and the static maps."""
+    parameters = None
+    if table:
+        rows = torch.stack([table.read(row) for row in range(len(table))])
+        parameters = norms["parameters"].encode(rows)[..., 0].to(device)
+    static = None
+    if "static" in norms:
+        static = norms["static"].encode(cast(Tensor, norms["static"].maps)).nan_to_num().to(device)
+    return Context(parameters, static)
+
+
+class Mixture(NamedTuple):
+    """The rows that make a training sample, and their weights. Most often there is one row."""
+
+    rows: list[int]
+    weights: Sequence[float] = (1.0,)
+
+    def mix(self, x: Tensor) -> Tensor:
+        """The weighted sum over the first axis, which has an entry for each row."""
+        if len(x) == 1:
+            return x[0]
+        return sum(map(torch.mul, x, self.weights), torch.zeros_like(x[0]))
+
+
+class Examples:
+    """A base for a script's training or validation set: its rows, their order and their context.
+
+    A sample is `window` consecutive rows, and a crop's sides are a multiple of `multiple`.
+    """
+
+    def __init__(
+        self,
+        cfg: FieldSettings,
+        fields: Split,
+        norms: Norms,
+        device: torch.device,
+        window: int = 1,
+        multiple: int = 1,
+    ) -> None:
+        self.cfg = cfg
+        self.fields = fields
+        self.norms = norms
+        self.device = device
+        self.window = window
+        self.context = read_context(fields.get("parameters"), norms, device)
+        starts = window_starts(fields["data"], window)
+        blank = blank_rows(fields, norms)[starts[:, None] + np.arange(window)].all(1)
+        self.rows = starts[~blank].tolist()
+        self.grid = fields["data"].grid
+        size = [math.ceil(min(side, cfg.crop or side) / multiple) * multiple for side in self.grid]
+        seeds = [cfg.seed, ORDER]
+        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
+        self.vectors = {}
+        for role, (*_, declared) in cfg.encodings.items():
+            if role in fields:
+                self.vectors[role] = find_vectors(cfg, declared, norms[role].about)
+        self.extra = [role for role in self.vectors if role not in ("data", "input")]
+        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
+        self.has_missing = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
+        self.reader = torch.device("cpu") if self.has_missing else device
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def pick(
+        self, step: int | None, position: int, mixing: float = 0.0, repeats: int = 1
+    ) -> Mixture:
+        """The sample at a position of a step's global batch, or of the whole set if `step` is None.
+
+        A share `mixing` of the training samples are mixed from three. Their weights sum to 1, and
+        so do their squares, so a mix has the data's mean and covariance. Each row is taken
+        `repeats` times running.
+        """
+        if step is None:
+            return Mixture([self.rows[position]])
+        index = self.shuffler.pick((step * self.cfg.batch_size + position) // repeats)
+        rng = np.random.default_rng([self.cfg.seed, MIXING, step, position])
+        if len(self) < 3 or rng.random() >= mixing:
+            return Mixture([self.rows[index]])
+        others = (index + 1 + rng.choice(len(self) - 1, 2, replace=False)) % len(self)
+        weights = (1 + 2 * np.cos(2 * np.pi * (rng.random() + np.arange(3) / 3))) / 3
+        return Mixture([self.rows[each] for each in (index, *others)], weights.tolist())
+
+    def read(self, role: str, rows: Iterable[int], cells: Cells = ()) -> Tensor:
+        """(rows, C, *sides), normalized."""
+        x = torch.stack([self.fields[role].read(row, cells, self.reader) for row in rows])
+        return self.norms[role].encode(x)
+
+    def read_crop(self, role: str, mixture: Mixture, crop: Crop) -> Tensor:
+        """(C, *sides), normalized and under the crop's symmetry."""
+        x = mixture.mix(self.read(role, mixture.rows, crop.cells))
+        return crop.apply_symmetry(x, *self.vectors[role])
+
+    def stack(self, samples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Each role's batch, on the device."""
+        stacks = {role: torch.stack([sample[role] for sample in samples]) for role in samples[0]}
+        return {role: to_device(x, self.device) for role, x in stacks.items()}
+
+    def context_of(self, mixtures: list[Mixture], crops: list[Crop], learned_maps: bool) -> Context:
+        context = self.context
+        if context.parameters is not None:
+            tables = [context.windows(each.rows, self.window).parameters for each in mixtures]
+            mixed = [each.mix(cast(Tensor, x)) for each, x in zip(mixtures, tables, strict=True)]
+            context = context._replace(parameters=torch.stack(mixed))
+        if learned_maps or context.static is not None:
+            places = [crop.places(self.grid, self.device) for crop in crops]
+            context = context._replace(places=torch.stack(places))
+        return context
+
+
 def prefetch(read: Callable[[int], T], steps: range, workers: int) -> Iterator[tuple[T, float]]:
     """`read(step)` for each step, read ahead in threads; and the seconds spent waiting for it."""
     with contextlib.ExitStack() as stack:
@@ -940,7 +1976,37 @@ def prefetch(read: Callable[[int], T], steps: range, workers: int) -> Iterator[t
             yield ahead.popleft().result(), time.monotonic() - asked
 
 
+class BatchReader(Generic[T]):
+    """Gives each step with what `read` returns for it, shows the progress and times the steps."""
+
+    def __init__(self, cfg: RunSettings, read: Callable[[int], T], steps: range, done: int) -> None:
+        self.cfg = cfg
+        self.read = read
+        self.steps = steps
+        self.done = done
+        self.waits: list[float] = []
+        self.since = time.monotonic()
+
+    def __iter__(self) -> Iterator[tuple[int, T]]:
+        bar = progress_bar("training", self.steps, self.done)
+        batches = prefetch(self.read, self.steps, self.cfg.workers)
+        for step, (batch, waited) in zip(bar, batches, strict=True):
+            self.waits.append(waited)
+            yield step, batch
+
+    def speed(self) -> dict[str, float]:
+        """For the log: since the last call."""
+        seconds = time.monotonic() - self.since
+        line = {"samples_per_second": len(self.waits) * self.cfg.batch_size / seconds}
+        line["data_wait_share"] = sum(self.waits) / seconds
+        self.waits.clear()
+        self.since = time.monotonic()
+        return line
+
+
 # Checkpoints and the run folder
+
+
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -971,20 +2037,8 @@ def _lock(file: IO[bytes], busy: str) -> None:
         warn(f"this file system has no locks, so nothing stops a second job: {error}")
 
 
-def on_first_rank(action: Callable[..., T], *arguments: object) -> T:
-    """Do something once, and give every rank its result or its InputError."""
-    try:
-        outcome: list[Any] = [None if dist.get_rank() else action(*arguments)]
-    except InputError as error:
-        outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], InputError):
-        raise outcome[0]
-    return outcome[0]
-
-
-def load_checkpoint(path: str | Path, script: str, program: str) -> Checkpoint:
-    """A checkpoint, or a run folder's latest, for `program`, which is `script` or a copy of it."""
+def read_checkpoint(path: str | Path) -> Checkpoint:
+    """A checkpoint of any release, or a run folder's latest."""
     path = expand(path) / "checkpoint.pt" if expand(path).is_dir() else expand(path)
     require(path.is_file(), f"no checkpoint at {path}; train first, or set checkpoint or run_dir")
     try:
@@ -993,14 +2047,9 @@ def load_checkpoint(path: str | Path, script: str, program: str) -> Checkpoint:
             checksum = zlib.crc32(repr([member.CRC for member in archive.infolist()]).encode())
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
-        writer = state.get("program", state["config"]["script"])
     except Exception:  # what a damaged archive raises depends on the damage
         raise InputError(f"{path} is damaged or no checkpoint; use a snapshot instead") from None
     require(version <= FORMAT, f"{path} has the newer format {version}; update these scripts")
-    if writer not in (script, program):
-        raise InputError(f"{path} was written by {writer}; run that, or change run_dir")
-    if writer != program:
-        warn(f"{path} was written by {writer}, and is opened by its copy {program}")
     return _upgrade(state) | {"path": str(path), "checksum": checksum}
 
 
@@ -1024,7 +2073,61 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     if "release" in state and "the shape of train_data in block means" in state["shapes"]:
         norms["input"]["checksums"] = torch.empty(0)  # their sums were rounded otherwise
     state["stamps"] = {} if "release" in state else state.get("stamps", {})
-    return {"samples_seen": state["step"] * config["batch_size"], "folder": ""} | state
+    state.setdefault("samples_seen", state["step"] * config["batch_size"])
+    return {"folder": "", "program": config["script"]} | state
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
+        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+
+
+def inherit_weights(
+    network: nn.Module, weights: dict[str, Tensor], own: Collection[str] = ()
+) -> None:
+    """For `init_from`. New layers stay as they are, and new inputs get weights of 0.
+
+    The weights named in `own` belong to a data set, and stay as they are if their shape differs.
+    """
+    state = network.state_dict()
+    for name, old in weights.items():
+        new = state.get(name, old)
+        if new.ndim == 2 and len(new) == len(old) and new.shape[1] > old.shape[1]:
+            state[name] = F.pad(old, (0, new.shape[1] - old.shape[1]))
+        elif new.shape == old.shape or name not in own:
+            state[name] = old
+    load_weights(network, state)
+
+
+class StopRequest(contextlib.ExitStack):
+    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
+
+    def __init__(self, max_minutes: float | None) -> None:
+        super().__init__()
+        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self.signal = ""
+        self.marker: Path | None = None  # if set, a signal is noted there at once
+
+    def __bool__(self) -> bool:
+        return bool(self.signal) or time.monotonic() > self.deadline
+
+    def listen(self) -> None:
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                previous = signal.signal(number, self.note)
+                self.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+    def note(self, number: int, _: object) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        if self.marker:
+            self.mark(self.marker)
+
+    def mark(self, path: Path) -> None:
+        """Tell a job script that the work is saved but unfinished, and why."""
+        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
 
 
 def read_log(content: bytes) -> list[Json]:
@@ -1034,6 +2137,42 @@ def read_log(content: bytes) -> list[Json]:
         with contextlib.suppress(ValueError, RecursionError):
             lines.append(json.loads(line.rpartition(b"\0")[2]))
     return [line for line in lines if isinstance(line, dict) and type(line.get("step")) is int]
+
+
+class Trackers(contextlib.ExitStack):
+    """TensorBoard and Weights & Biases. Each goes on across a resume."""
+
+    def __init__(self, names: Collection[str], folder: Path, config: Json, step: int) -> None:
+        super().__init__()
+        self.board = None
+        self.wandb = None
+        if "tensorboard" in names:
+            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+            self.board = self.enter_context(writer(folder / "tensorboard", purge_step=step + 1))
+        if "wandb" in names:
+            identity = folder / "wandb_id"
+            if not identity.exists():
+                write_atomically(identity, os.urandom(16).hex().encode())
+            name = folder.resolve().name
+            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
+            run = importlib.import_module("wandb").init(dir=folder, config=config, **same_run)
+            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
+            self.wandb = self.enter_context(run)
+
+    def log(self, step: int, line: dict[str, float]) -> None:
+        if self.board:
+            for name, value in line.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()  # or a kill would lose points from before the checkpoint
+        if self.wandb:
+            self.wandb.log({"step": step} | line)
+
+    def show(self, step: int, greys: Array) -> None:
+        if self.board:
+            self.board.add_image("validation", greys, step, dataformats="HW")
+        if self.wandb:
+            image = importlib.import_module("wandb").Image(greys)
+            self.wandb.log({"step": step, "validation": image})
 
 
 class RunFolder(contextlib.ExitStack):
@@ -1047,7 +2186,8 @@ class RunFolder(contextlib.ExitStack):
         require(run_dir, "run_dir is empty; name a folder for the run")
         self.path = expand(run_dir)
         self.latest = self.path / "checkpoint.pt"
-        self.metrics: IO[bytes] | None = None
+        self.best = self.path / "best.pt"
+        self.metrics: IO[bytes] | None = None  # only the first rank has it
         on_first_rank(self._claim)
 
     def _claim(self) -> None:
@@ -1071,9 +2211,9 @@ class RunFolder(contextlib.ExitStack):
         _lock(self.metrics, f"another job is training in {self.path}; set run_dir")
         return self.metrics
 
-    def begin(self, config: Json, program: str, train: Split, norms: Norms, step: int) -> None:
+    def begin(self, cfg: RunSettings, program: str, train: Split, norms: Norms, step: int) -> None:
         """Write the settings, and drop what was logged after the checkpoint of `step`."""
-        config = map_leaves(lambda value: None if is_samples(value) else value, config)
+        config = map_leaves(lambda value: None if is_samples(value) else value, cfg.values())
         self.saved_step = step
         self.constants = {  # of every checkpoint
             "format": FORMAT,
@@ -1085,6 +2225,8 @@ class RunFolder(contextlib.ExitStack):
             "normalization": {name: dataclasses.asdict(norm) for name, norm in norms.items()},
         }
         on_first_rank(self._write_first_files, config, step)
+        if self.metrics:
+            self.trackers = self.enter_context(Trackers(cfg.trackers, self.path, config, step))
 
     def _write_first_files(self, config: Json, step: int) -> None:
         metrics = self.metrics or self._open_log("x+b")
@@ -1097,15 +2239,31 @@ class RunFolder(contextlib.ExitStack):
             metrics.truncate(metrics.seek(same))
             metrics.write(new.encode()[same:])
 
-    def log(self, step: int, values: dict[str, float]) -> None:
-        if not (self.metrics and values):
+    def log(self, step: int, line: dict[str, float]) -> None:
+        if not (self.metrics and line):
             return
-        tqdm.write(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in values.items()))
+        tqdm.write(f"step {step}  " + "  ".join(f"{name} {x:.4g}" for name, x in line.items()))
         sys.stdout.flush()
-        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        finite = {name: value for name, value in line.items() if math.isfinite(value)}
         with _writing(self.path / "metrics.jsonl"):
-            self.metrics.write(json.dumps({"step": step} | values).encode() + b"\n")
+            self.metrics.write(json.dumps({"step": step} | finite).encode() + b"\n")
             os.fsync(self.metrics.fileno())  # a checkpoint must never be ahead of the log
+        self.trackers.log(step, line)
+
+    def show(self, step: int, panels: Sequence[Tensor]) -> None:
+        """Save normalized fields, or boxes' middle slices, side by side. That needs Pillow."""
+        if not importlib.util.find_spec("PIL"):
+            return
+        planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
+        planes = (128 + 42 * planes).clamp(1, 255).nan_to_num()  # ±3 deviations; black is missing
+        zoom = max(192 // max(planes.shape[1:]), 1)  # small fields grow to about 192 pixels
+        planes = F.pad(F.interpolate(planes[None], scale_factor=zoom)[0], (2, 2))
+        greys = planes.transpose(0, 1).flatten(1).byte().numpy()
+        png = io.BytesIO()
+        importlib.import_module("PIL.Image").fromarray(greys).save(png, "PNG")
+        (self.path / "pictures").mkdir(exist_ok=True)
+        write_atomically(self.path / f"pictures/{step:07d}.png", png.getvalue())
+        self.trackers.show(step, greys)
 
     def save(self, name: str, state: Checkpoint) -> None:
         if self.metrics:
@@ -1115,8 +2273,18 @@ class RunFolder(contextlib.ExitStack):
         if name == self.latest.name:
             self.saved_step = state["step"]
 
+    def end(self, step: int, finished: bool, stop: StopRequest) -> None:
+        if finished:
+            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
+            say(f"finished at step {step}: {self.latest}")
+        else:
+            on_first_rank(stop.mark, self.path / "stopped")
+            say(f"stopped at step {step}; the same command resumes")
 
-# The output file
+
+# Prediction
+
+
 def require_space(path: Path, size: int) -> None:
     free = shutil.disk_usage(next(each for each in path.absolute().parents if each.exists())).free
     require(size <= free, f"{path} needs {size / 1e9:.3g} GB, but {free / 1e9:.3g} GB are free")
@@ -1198,3 +2366,221 @@ class Output(contextlib.ExitStack):
             self.marker.unlink(missing_ok=True)
         write_description(self.path, self.description)
         say(f"wrote {self.path} {self.shape}")
+
+
+class Conditions(NamedTuple):
+    """What a prediction depends on, besides the weights and the input's values."""
+
+    context: Context  # of all its samples
+    absent: Tensor  # (C, *grid): true where the output is missing, as all training samples were
+    checksums: list[int]  # of the input, its parameters and any new maps
+
+
+def open_conditions(
+    cfg: FieldSettings,
+    trained: FieldSettings,
+    norms: Norms,
+    given: Fields | None,
+    shape: Sequence[int],
+    tied_by: Collection[str],
+    device: torch.device,
+) -> Conditions:
+    """Check the input, the parameters and the maps for an output of the `shape` (N, *grid).
+
+    `tied_by` names any keys by which the model has learned its own region's geography.
+    """
+    count = shape[0]
+    grid = tuple(shape[1:])
+    about = given.description if given else {}
+    target = norms["data"]
+    norms = dict(norms)
+    checksums = []
+    table = None
+    if cfg.parameters is None:
+        require("parameters" not in norms, "this model needs parameters: a file, or one list")
+    else:
+        require("parameters" in norms, "this model was trained with no parameters; drop them")
+        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
+        require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
+        if len(about.get("times", ())) == count == len(table) and not about.get("time_mean"):
+            require_alike(about, table.description, "times")
+        checksums += check_range(norms["parameters"], table).checksums.tolist()
+
+    same_region = grid == target.grid
+    as_trained = repr(cfg.static) == repr(trained.static) and not files_in(cfg.static)
+    if cfg.static is not None and not as_trained:
+        require("static" in norms, "this model was trained with no static maps; drop them")
+        maps = open_static(cfg.static, grid, cfg.wraps)
+        before = norms["static"]
+        require(maps.channels == before.channels, "static has other channels than it had")
+        require_alike(about, maps.description, "place", slack=0.6)
+        norms["static"] = check_range(before, maps)
+        if not norms["static"].checksums.equal(before.checksums):
+            checksums += norms["static"].checksums.tolist()
+            same_region = False
+    elif "static" in norms and not same_region:
+        require(str(trained.static) == "coordinates", f"give predict static=FILE on {grid}")
+        norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
+    if tied_by and not same_region:
+        fix = f"train one without {' and '.join(tied_by)}"
+        raise InputError(f"this model has learned its own region's geography; {fix}")
+    follow_the_globe(cfg, target.about, about)
+
+    masked = bool(target.never_seen.any())
+    if same_region and (masked or tied_by or "static" in norms):
+        require_alike(target.about, about, "place", slack=0.6)
+    elif masked:
+        say("this is not the region of training, so its mask is not applied")
+    absent = target.never_seen if masked and same_region else torch.tensor(False)
+    if given:
+        input_norm = norms.get("input", target)
+        if cfg.static is None or absent.any():  # or else this may be another region
+            hide_unseen(given, input_norm, 1 if "input" in norms else grid[0] // given.grid[0])
+        checksums = check_range(input_norm, given).checksums.tolist() + checksums
+    context = read_context(table, norms, device)
+    if context.parameters is not None:
+        context = context._replace(parameters=context.parameters.expand(count, -1))
+    return Conditions(context, absent.to(device).expand(target.channels, *grid), checksums)
+
+
+def follow_the_globe(cfg: RunSettings, trained: Json, given: Json) -> None:
+    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
+    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
+    if placed and circles_the_globe(trained) != circles_the_globe(given):
+        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
+
+
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(QUIET.reset, QUIET.set(True))
+        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        yield
+
+
+class Sampler:
+    """A base for a script's sampler, which adds `draw_tile`. This lays out and stores the output.
+
+    The output is drawn in pieces. A piece is one strip of tiles, of one member of one sample.
+    """
+
+    def __init__(
+        self,
+        cfg: RunSettings,
+        norm: Normalization,  # of the output
+        shape: Sequence[int],  # (N, *grid)
+        about_input: Json,
+        checksums: list[int],
+        batch_size: int,  # of samples that are each one tile
+        tile: int | None = None,
+    ) -> None:
+        self.cfg = cfg
+        self.checksums = checksums
+        self.count = shape[0]
+        self.grid = tuple(shape[1:])
+        members = [cfg.members] if cfg.members else []
+        self.shape = (*members, self.count, norm.channels, *self.grid)
+
+        self.description: Json = about_input | {
+            "sides": list(self.grid),
+            "command": shlex.join(sys.argv),
+        }
+        self.description["channels"] = norm.about.get("channels", [{}] * norm.channels)
+        latitudes = self.description.pop("latitudes", ())
+        if np.shape(latitudes)[-1] == 1:  # one for each row
+            self.description["latitudes"] = row_latitudes(latitudes, self.grid[-2]).tolist()
+
+        tile = tile or max(self.grid)
+        cuts = [[range(side)[at : at + tile] for at in range(0, side, tile)] for side in self.grid]
+        self.strips = list(itertools.product(*cuts[:-1]))  # each runs along the whole last axis
+        self.last_cuts = cuts[-1]
+        self.pieces = (cfg.members or 1) * self.count * len(self.strips)
+        self.batch_size = batch_size if tile >= max(self.grid) else 1
+
+    def seed(self, sample: int) -> int:
+        """For the noise of a sample, counted through all members. Other inputs get other noise."""
+        checksums = [] if self.cfg.common_noise else self.checksums
+        rng = np.random.default_rng([self.cfg.seed, PREDICT, sample, *checksums])
+        return int(rng.integers(2**63))
+
+    def draw_tile(self, rows: list[int], seeds: list[int], tile: list[range]) -> Tensor:
+        """(rows, C, *sides), in physical units."""
+        raise NotImplementedError
+
+    def draw(self, pieces: range) -> Iterator[Block]:
+        members = self.cfg.members or 1
+        for first in pieces[:: self.batch_size]:
+            start, strip = divmod(first, len(self.strips))
+            batch = range(start, start + min(self.batch_size, pieces.stop - first))
+            rows = [index // members for index in batch]  # members are adjacent, and share reads
+            samples = [index % members * self.count + index // members for index in batch]
+            seeds = [self.seed(sample) for sample in samples]
+            across = self.strips[strip]
+            tiles = [self.draw_tile(rows, seeds, [*across, last]) for last in self.last_cuts]
+            corner = [0, *(cells.start for cells in across), 0]
+            for sample, values in zip(samples, torch.cat(tiles, dim=-1), strict=True):
+                yield sample, values, corner
+
+    def collect(self, like: Values | None) -> Values:
+        """The whole output: a tensor if `like` is one, and otherwise an array."""
+        require_memory(4 * math.prod(self.shape), "the output", "members, or use predict")
+        device = like.device if isinstance(like, Tensor) else "cpu"
+        y = torch.empty(0)
+        for sample, values, corner in self.draw(range(self.pieces)):
+            if not len(y):  # made from a block, so that it works inside torch.func.vmap
+                y = values.new_empty(self.shape, dtype=torch.float32, device=device)
+            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
+            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
+        return cast(Values, y if isinstance(like, Tensor) else y.numpy(force=True))
+
+    def write(
+        self, script: Script, saved: Checkpoint, arithmetic: object, stop: StopRequest
+    ) -> None:
+        """Write the output in rounds, in each of which every rank draws some of its pieces.
+
+        A half-written file is resumed only under the same `arithmetic`: the device and precision.
+        """
+        cfg = self.cfg
+        path = expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
+        trained = saved["config"] | {"output": None}
+        sources = files_in([cfg.values() | {"output": None}, trained])
+        require_spared(
+            path, sources + files_in(trained, saved["folder"]), "the run's data or the input"
+        )
+        output = Output(
+            path, self.shape, self.description | {"checkpoint": saved["path"]}, "predict"
+        )
+        work = [saved["checksum"], self.checksums, self.shape, arithmetic]
+        work.append(cfg.values(script.sampling_keys()))
+        rank = dist.get_rank()
+        with output, stop:
+            stop.listen()
+            done = on_first_rank(output.create, repr(work).encode())
+            rounds = range(done, self.pieces, self.batch_size * count_ranks())
+            stops = [False] * count_ranks()
+            for start in progress_bar("predicting", rounds):
+                if any(stops):
+                    on_first_rank(stop.mark, output.marker)
+                    return say(f"stopped at {start} of {self.pieces}; the same command resumes")
+                pieces = range(start, self.pieces)[: rounds.step]
+                each = math.ceil(len(pieces) / count_ranks())
+                _write_blocks(output, self.draw(pieces[rank * each :][:each]), pieces.stop)
+                if rank == 0:  # only after some work, or a job could requeue for ever
+                    stop.marker = output.marker
+                dist.all_gather_object(stops, bool(stop))
+            stop.marker = None
+            on_first_rank(output.finish)
+
+
+def _write_blocks(output: Output, blocks: Iterable[Block], done: int) -> None:
+    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
+    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
+    if dist.get_rank() > 0:
+        return dist.send_object_list(parcels, dst=0)
+    for rank in range(count_ranks()):
+        if rank > 0:
+            dist.recv_object_list(parcels, src=rank)
+        for block in parcels[0]:
+            output.write(*block)
+    output.note_progress(done)

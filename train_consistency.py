@@ -17,21 +17,13 @@ import copy
 import dataclasses
 import datetime
 import functools
-import importlib.util
 import itertools
 import math
 import os
-import re
-import shlex
-import signal
 import statistics
-import struct
-import sys
-import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -46,55 +38,35 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Checkpoint, Count, Crop, Decay, Few, FewOrZero
-from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
-from common import Parameters, Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
+from common import AUTO, Array, Checkpoint, Context, Count, Crop, Decay, Fields, InputError, Json
+from common import Natural, NonNegative, Normalization, Norms, OneTo1024, OneTo65536, Positive
+from common import RunFolder, Source, Split, Values, Widths, Wraps, ZeroTo1024
+from common import block_means, block_sums, cast_like, count_channels, divide, repeat_blocks
+from common import require, say, to_device
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
-Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
 Network = TypeVar("Network", bound=nn.Module)
-Values = TypeVar("Values", Array, Tensor)
 
 
 @dataclasses.dataclass
-class Settings(common.Checked):
-    # Data
-    train_data: Source | None = None  # the fine fields: a path, glob, object or list
-    valid_data: Source | None = None  # held-out fine fields, whose downscaling picks best.pt
-    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
-    valid_parameters: Source | None = None  # those of valid_data
-    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
-    ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
-    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
-    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
-    vectors: Vectors = ()  # the vectors, each as its channels in the order of the axes: [[0,1]]
-    transform: Transforms = AUTO  # none or log: one, or one per channel
-    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
-    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
+class Settings(common.FieldSettings):
+    """The method's keys. Those of data and of a run are inherited, and --help lists them all."""
 
     # Model
-    widths: tuple[Many, ...] = AUTO  # channels at each level of the U-Net
-    blocks: Few = 1  # residual blocks at each level, on the way down and again on the way up
-    patch: Few = AUTO  # side of the patches that the U-Net takes as cells; 2 is 2^ndim times faster
-    static_channels: FewOrZero = AUTO  # learned maps, as of coasts; they tie the model to its grid
+    widths: Widths = AUTO  # channels at each level of the U-Net
+    blocks: OneTo1024 = 1  # residual blocks at each level, on the way down and on the way up
+    patch: OneTo1024 = AUTO  # side of the patches that the U-Net takes as cells; larger is faster
+    static_channels: ZeroTo1024 = AUTO  # learned maps, as of coasts; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_median: Positive = 0.5  # median of the log-normal that weights the levels in training
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
-    levels: tuple[Many, Many] = (10, 160)  # intervals of the noise grid, at the start and the end
+    levels: tuple[OneTo65536, OneTo65536] = (10, 160)  # noise intervals, at the start and the end
     schedule: Literal["improved", "original"] = "improved"  # of the grid, its draws and weights
     teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
     crps_weight: NonNegative = 20.0  # of the downscaling's own score, beside the consistency loss
-    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Optimization
-    steps: Count = AUTO  # length of the run in optimizer steps
-    samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = AUTO  # samples in a step, over all ranks
-    micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.95)  # decay of the two moments; the first is momentum
@@ -102,95 +74,49 @@ class Settings(common.Checked):
     weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
-
-    # The run
-    run_dir: str = "runs/NAME"  # the run folder; NAME is the experiment
-    seed: Natural = 0  # decides the weights, the order of samples and all noise
-    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
-    compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
     activation_checkpointing: bool = False  # compute each block twice, to save memory
-    workers: Few = 1  # threads on each rank that read batches ahead
-    log_every: Count = 100  # steps between lines of metrics.jsonl
-    valid_every: Count = 500  # steps between validations
-    checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
-    snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
-    max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
-    accept_changed_data: bool = False  # resume even if the training data has other values now
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
-    checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
     input: Source | None = None  # the coarse fields
-    parameters: Parameters | None = None  # a row for each sample of the output, or one list for all
-    output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
-    members: Count | None = None  # size of the ensemble; null draws one, with no member axis
-    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
-    tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
-    factor: Few = 4  # fine cells along each side of a coarse one; validation uses it too
+    factor: OneTo1024 = 4  # fine cells along each side of a coarse one; validation uses it too
     noise_level: Positive | Literal["auto"] = "auto"  # σ; auto takes it from the input's spectrum
     keep_scale: Positive | None = None  # or the shortest wavelength to preserve, in fine cells
     conserve: bool = True  # make each block's mean equal its coarse value
     latitudes: tuple[float, ...] | str | None = None  # of the rows, if no description has them
-    sample_steps: Few = 1  # network passes; each further one renews finer detail
+    sample_steps: OneTo1024 = 1  # network passes; each further one renews finer detail
     length: Count = 16  # unconditional samples to draw when there is no input
     script: str = "train_consistency.py"  # the original, whose experiments and runs a copy opens
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.widths, "widths is empty; give the channels, as in [32,64]")
-        if self.samples:
-            restored = "script" in self.given  # a run's own settings hold both
-            require(restored or "steps" not in self.given, "give steps or samples, not both")
-            if self.batch_size != AUTO:
-                self.steps = math.ceil(self.samples / self.batch_size)
         require(self.sigma_min < self.sigma_max, "sigma_min must be below sigma_max")
         require(self.noise_level == "auto" or not self.keep_scale, "drop noise_level or keep_scale")
 
-    @property
-    def encodings(self) -> dict[str, tuple[Transforms, Epsilons, Vectors]]:
-        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
-        return {"data": (self.transform, self.log_epsilon, self.vectors)}
 
-    @property
-    def wraps(self) -> Wraps:
-        periodic = False if self.periodic == AUTO else self.periodic
-        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
-
-
-SCRIPT = Settings.script
-PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
-DATA_KEYS = ("train_data",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
-MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max")
-RESUME_KEYS = ("optimizer",)  # nor these
-RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
-TRANSFORM_KEYS = {"data": ("transform", "log_epsilon")}
-KEYS = list(Settings.__dataclass_fields__)
-# A half-finished prediction goes on only under the same values of these.
-SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
-DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
-FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
-HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+MODEL_KEYS = [*common.ENCODING_KEYS]
+MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"]
+OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
+SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer"])
+
+MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 HIGHEST_LR = 0.01  # that "auto" takes; with no normalization, the U-Net bears no more
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
-DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
-COMPONENTS = {  # for each coordinate, the names of a vector's component along it
-    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
-    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
-}
-CGROUPS = Path("/proc/self/cgroup")
-CGROUP_ROOT = "/sys/fs/cgroup"
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
-CROP_TRIES = 100  # for one that is not all missing
+SAMPLER_COPIES = 8  # of the fields, that the sampler holds at once
+SPECTRUM_SAMPLES = 256  # of the training data or the input, that give its spectrum
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
-DROWNING = 2  # a scale counts as lost under noise of this many times its power
+FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
+COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
+RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
+NOISE_TO_SIGNAL = 2  # a scale counts as lost under noise of this many times its power
 FACTORS = (2, 4, 8)  # at which downscaling is scored, and a log variable's roughness is fitted
-SCORED = {"cells": 1, "small areas": 0.5, "large areas": 0.3, "spectrum": 0.5}  # with these weights
+CRPS_WEIGHTS = {"cells": 1, "small areas": 0.5, "large areas": 0.3, "spectrum": 0.5}
+ENERGY_WEIGHT = 0.5  # beside those, of the whole field's energy score
+VARIANCE_WEIGHT = 2  # and of the CRPS of the variance within each block
+DRIFT_WEIGHTS = (0.3, 2)  # and of the absolute and the squared error of the unconserved block means
 FAIRNESS = 0.99  # at 1, a member's wild peak would cost nothing (Lang et al., arXiv 2412.15832)
 WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and validation are taken
 
@@ -233,13 +159,22 @@ class WrapAround(torch.autograd.Function):
 def convolve(layer: nn.Module, x: Tensor, wraps: Wraps) -> Tensor:
     """A convolution of side 3 that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
-    unsafe = x.is_cpu and min(x.shape[2:]) <= 2
-    x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
+    needs_fp32 = x.is_cpu and min(x.shape[2:]) <= 2
+    if any(wraps):
+        x = WrapAround.apply(x, wraps, 1)
     conv = F.conv2d if len(wraps) == 2 else F.conv3d
     padding = [int(not wrap) for wrap in wraps]
     weight, bias = layer.parameters()
-    with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        return conv(x.float() if unsafe else x, weight, bias, padding=padding)
+    with torch.autocast("cpu", enabled=False) if needs_fp32 else contextlib.nullcontext():
+        return conv(x.float() if needs_fp32 else x, weight, bias, padding=padding)
+
+
+def with_random_weights(network: Network, generator: torch.Generator) -> Network:
+    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
+    for weight in probe.parameters():
+        weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+    return probe
 
 
 class Level(nn.Module):
@@ -278,7 +213,7 @@ class UNet(nn.Module):
         down = nn.Conv2d if cfg.ndim == 2 else nn.Conv3d
         up = nn.ConvTranspose2d if cfg.ndim == 2 else nn.ConvTranspose3d
         pairs = list(itertools.pairwise(cfg.widths))
-        self.embed = nn.Sequential(nn.Linear(16, EMBEDDING), nn.SiLU())
+        self.embed = nn.Sequential(nn.Linear(2 * FREQUENCIES, EMBEDDING), nn.SiLU())
         self.stem = nn.Linear(inputs, cfg.widths[0])
         self.head = nn.Linear(cfg.widths[0], outputs)
         self.down = nn.ModuleList(down(fine, coarse, 2, 2) for fine, coarse in pairs)
@@ -286,7 +221,9 @@ class UNet(nn.Module):
         self.encoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
         self.decoder = nn.ModuleList(Level(cfg, width) for width in cfg.widths)
         self.stride = 2 ** len(pairs)
-        self.halo = 8 * cfg.blocks * self.stride  # no cell sees further than this
+        # No cell sees further: a level's 4 * blocks kernels each reach one of its cells, and the
+        # sizes of those cells sum to under 2 * stride.
+        self.halo = 8 * cfg.blocks * self.stride
         zeroed = [*self.head.parameters()]
         self.outer_layers: list[nn.Module] = [self.embed, self.stem, self.head]  # not for Muon
         self.outer_layers += [each.modulation for each in self.modules() if isinstance(each, Level)]
@@ -299,7 +236,8 @@ class UNet(nn.Module):
             nn.init.zeros_(weight)
 
     def forward(self, x: Tensor, sigma: Tensor, wraps: Wraps, parameters: Tensor | None) -> Tensor:
-        angles = sigma.log()[:, None] * torch.arange(1, 9, device=x.device) / 8
+        frequencies = torch.arange(1, FREQUENCIES + 1, device=x.device)
+        angles = sigma.log()[:, None] * frequencies / FREQUENCIES
         embedding = self.embed(torch.cat([angles.cos(), angles.sin()], dim=1))
         if parameters is not None:
             embedding = embedding + self.embed_parameters(parameters)
@@ -327,19 +265,16 @@ class UNet(nn.Module):
         pieces = []
         for start in range(0, side, tile):
             stop = min(start + tile, side)
-            before = self.halo if wraps[axis - 1] else min(self.halo, start)
-            after = self.halo if wraps[axis - 1] else min(self.halo, side - stop)
-            cells = torch.arange(start - before, stop + after, device=x.device) % side
-            slab = self.tiled(x.index_select(axis, cells), sigma, slab_wraps, parameters, tile)
-            pieces.append(slab.narrow(axis, before, stop - start))
+            cells, own = common.with_halo(range(start, stop), side, wraps[axis - 1], self.halo)
+            slab = x.index_select(axis, to_device(cells, x.device))
+            slab = self.tiled(slab, sigma, slab_wraps, parameters, tile)
+            pieces.append(slab.narrow(axis, own.start, stop - start))
         return torch.cat(pieces, axis)
 
     def check_tiles(self, wraps: Wraps) -> None:
         """Refuse a changed network that its tiles would not reproduce."""
-        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
         generator = torch.Generator().manual_seed(0)
-        for weight in probe.parameters():  # a new network's head is 0, and would hide all
-            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+        probe = with_random_weights(self, generator)
         grid = [self.stride] * (len(wraps) - 1) + [3 * self.halo + self.stride]
         x = torch.randn(1, *grid, self.stem.in_features, generator=generator)
         fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
@@ -380,35 +315,6 @@ def pad_to_stride(x: Tensor, stride: int, wraps: Wraps) -> tuple[Tensor, tuple[s
     return x, tuple(inside)
 
 
-class Context(NamedTuple):
-    """What the network knows of some samples besides their fields, in normalized units."""
-
-    parameters: Tensor | None = None  # (B, P)
-    static: Tensor | None = None  # (maps, *grid), whole, and 0 where missing
-    places: Tensor | None = None  # (B, *sides): each cell's flat index in that grid; None is all
-
-    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
-        """The `learned` maps and the static ones, each (count, maps, *sides)."""
-        whole = [x for x in (learned, self.static) if x is not None]
-        if self.places is None:
-            return [x.expand(count, *x.shape) for x in whole]
-        cells = [x.flatten(1).index_select(1, self.places.flatten()) for x in whole]
-        return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
-
-
-def count_channels(norms: Norms, role: str) -> int:
-    return norms[role].channels if role in norms else 0
-
-
-def select_samples(context: Context, rows: Sequence[int]) -> Context:
-    """The context of some of the samples, which may repeat."""
-
-    def select(x: Tensor | None) -> Tensor | None:
-        return None if x is None else x[to_device(rows, x.device)]
-
-    return Context(select(context.parameters), context.static, select(context.places))
-
-
 class ConsistencyModel(nn.Module):
     """f(x; σ) = c_skip x + c_out UNet(c_in x; σ), with f(x; σ_min) = x (Song et al., equation 5).
 
@@ -434,12 +340,12 @@ class ConsistencyModel(nn.Module):
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
 
     def load_saved(self, saved: Checkpoint, weights: str) -> None:
-        load_weights(self, saved[weights])
+        common.load_weights(self, saved[weights])
         self.spectrum = saved["spectrum"].numpy()
         self.roughness = saved["roughness"].numpy()
 
     def fit_components(self, train_set: "Examples") -> None:
-        picks = common.spread_out(len(train_set), 128)
+        picks = common.spread_out(len(train_set), COMPONENT_SAMPLES)
         # A slight ramp, and then a rule for the signs, make the components unique.
         ramp = torch.arange(1.0, len(self.sigma_data) + 1).double().sqrt()
         moments = torch.diag(1e-6 * ramp)
@@ -450,7 +356,7 @@ class ConsistencyModel(nn.Module):
             moments += (z.T @ z).cpu() / (len(z) * len(picks))
         variances, components = torch.linalg.eigh(moments)
         self.components.copy_(components * (ramp @ components).sign())
-        self.sigma_data.copy_(variances.sqrt().clamp(min=0.01))
+        self.sigma_data.copy_(variances.sqrt().clamp(min=0.01))  # c_in must stay bounded
 
     def forward(
         self, x: Tensor, sigma: Tensor, wraps: Wraps, context: Context, tile: int | None = None
@@ -515,16 +421,18 @@ def teacher_decay(cfg: Settings, step: int) -> float:
 
 def adjacent_levels(cfg: Settings, step: int, quantile: float) -> Array:
     """The interval of the Karras grid (arXiv 2206.00364, equation 5) around a log-normal σ."""
-    grid = np.linspace(cfg.sigma_min ** (1 / 7), cfg.sigma_max ** (1 / 7), intervals(cfg, step) + 1)
+    grid = np.linspace(
+        cfg.sigma_min ** (1 / RHO), cfg.sigma_max ** (1 / RHO), intervals(cfg, step) + 1
+    )
     if cfg.schedule == "original":  # each interval is as likely as any other
         index = int(quantile * (len(grid) - 1))
-        return grid[index : index + 2] ** 7
+        return grid[index : index + 2] ** RHO
     normal = statistics.NormalDist(math.log(cfg.sigma_median), cfg.sigma_spread)
     low = normal.cdf(math.log(cfg.sigma_min))
     high = normal.cdf(math.log(cfg.sigma_max))
     sigma = math.exp(normal.inv_cdf((1 - quantile) * low + quantile * high))
-    index = int(np.searchsorted(grid[1:-1] ** 7, sigma))
-    return grid[index : index + 2] ** 7
+    index = int(np.searchsorted(grid[1:-1] ** RHO, sigma))
+    return grid[index : index + 2] ** RHO
 
 
 def compute_losses(
@@ -563,7 +471,7 @@ def compute_losses(
             levels.append(torch.full_like(high, sigma))
 
     # All go in one pass, as DDP allows no more before a backward one.
-    context = select_samples(batch.context, [*range(len(x0))] * len(inputs))
+    context = batch.context.select([*range(len(x0))] * len(inputs))
     outputs = student(torch.cat(inputs), torch.cat(levels), batch.wraps, context)
     denoised, *members = outputs.split(len(x0))
     distance = ((denoised - target).abs() * known).flatten(1).sum(1)
@@ -584,13 +492,14 @@ def downscaling_score(
     norm = downscaler.norm
     known = downscaler.area
     factor = downscaler.factor
-    drawn = [downscaler.clip(decode_safely(norm, x)) for x in members]
+    drawn = [downscaler.clip(norm.decode_capped(x)) for x in members]
     finished = [downscaler.conserve(x) for x in drawn] if cfg.conserve else drawn
     fields = torch.stack([*finished, truth]).where(known > 0, truth)
     # Conserving hides the network's own block means from the score, and they would drift away.
     means = torch.stack([block_means(x, known, factor) for x in drawn])
     drift = (norm.encode(means) - norm.encode(downscaler.y)).where(downscaler.present, 0)
-    penalty = (0.3 * drift.abs() + 2 * drift**2).flatten(2).mean((0, 2))
+    absolute, squared = DRIFT_WEIGHTS
+    penalty = (absolute * drift.abs() + squared * drift**2).flatten(2).mean((0, 2))
     return proper_score(norm, fields, known, factor) + penalty
 
 
@@ -605,66 +514,21 @@ def proper_score(norm: Normalization, fields: Tensor, known: Tensor, factor: int
         a, b, y = values.flatten(2)
         return (distance(a - y) + distance(b - y) - FAIRNESS * distance(a - b)) / 2
 
-    linear = fields / beside(fields, physical_unit(norm)) * known
-    score = 0.5 * fair(linear, lambda gap: (gap.square().mean(1) + 1e-8).sqrt())
+    linear = fields / cast_like(norm.physical_unit, fields) * known
+    score = ENERGY_WEIGHT * fair(linear, lambda gap: (gap.square().mean(1) + 1e-8).sqrt())
     means = [block_means(x, known, factor) for x in linear]
     details = [x - repeat_blocks(mean, factor) for x, mean in zip(linear, means, strict=True)]
     variances = torch.stack([block_means(detail**2, known, factor) for detail in details])
-    roughness = variances / (0.1 + means[-1].abs() * beside(linear, norm.log))
-    score = score + 2 * fair(roughness, lambda gap: gap.abs().mean(1))
+    # A log variable's variance grows with its mean. The 0.1 keeps dry blocks from dividing by 0.
+    roughness = variances / (0.1 + means[-1].abs() * cast_like(norm.log, linear))
+    score = score + VARIANCE_WEIGHT * fair(roughness, lambda gap: gap.abs().mean(1))
     for view in (linear, norm.encode(fields)):
         for name, values in summaries(view, known).items():
-            score = score + SCORED[name] * fair(values, lambda gap: gap.abs().sum(1))
+            score = score + CRPS_WEIGHTS[name] * fair(values, lambda gap: gap.abs().sum(1))
     return score
 
 
 # The sampler
-
-
-def beside(x: Tensor, statistic: Tensor) -> Tensor:
-    """A statistic of the normalization, on the device of `x` and in its precision."""
-    dtype = x.dtype if statistic.is_floating_point() else None
-    return statistic.to(x.device, dtype, non_blocking=True)
-
-
-def log_floor(norm: Normalization) -> Tensor:
-    """What a log variable is scaled about: 0 for rain, but -log_epsilon for an overdensity."""
-    signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
-    return (-(1 - 1e-6) * norm.epsilon).where(signed, 0)
-
-
-def physical_unit(norm: Normalization) -> Tensor:
-    """One normalized unit in physical ones. For a log variable that is at its typical mean."""
-    typical = (norm.log * (norm.mean + norm.std**2 / 2)).exp()
-    return (typical * norm.std).where(norm.std > 0, math.inf)  # a constant counts for nothing
-
-
-def decode_safely(norm: Normalization, x: Tensor) -> Tensor:
-    """For a loss: a log variable stops at 100 times its maximum, long before it overflows."""
-    ceiling = norm.encode(norm.maximum) + math.log(100) / norm.std.clamp(min=1e-30)
-    return norm.decode(x.minimum(beside(x, ceiling.where(norm.log, math.inf))))
-
-
-def divide(a: Tensor, b: Tensor) -> Tensor:
-    """0 where `b` is 0."""
-    return a / b.where(b != 0, math.inf)
-
-
-def block_sums(x: Tensor, factor: int) -> Tensor:
-    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
-    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
-    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
-
-
-def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
-    """Weighted by each cell's `area`, and 0 where a block has none."""
-    return divide(block_sums(x * area, factor), block_sums(area, factor))
-
-
-def repeat_blocks(y: Tensor, factor: int) -> Tensor:
-    for axis in range(2, y.ndim):
-        y = y.repeat_interleave(factor, axis)
-    return y
 
 
 def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
@@ -702,25 +566,33 @@ class Downscaler:
     def __init__(
         self, model: ConsistencyModel, y: Tensor, area: Tensor, factor: int, wraps: Wraps
     ) -> None:
-        self.norm = norm = model.norms["data"]
+        norm = model.norms["data"]
+        self.norm = norm
         self.factor = factor
         self.wraps = wraps
-        self.log = beside(y, norm.log)
-        self.floor = beside(y, log_floor(norm))
+        self.log = cast_like(norm.log, y)
+        self.floor = cast_like(norm.log_floor, y)
         self.area = area * repeat_blocks(~y.isnan(), factor)
         self.present = block_sums(self.area, factor) > 0
         self.y = self.clip(y).where(self.present, 0)
         smooth = divide(self.interpolate(self.y), self.interpolate(self.present.to(y.dtype)))
         smooth = norm.encode(self.conserve(smooth).where(self.area > 0, math.nan))
-        # In logs, a rough block's mean lies further below its coarse value than a smooth one's. The
-        # start is lowered by a linear function of the smooth field's gap and the wetness squared.
-        wetness = divide(self.y - self.floor, self.y + beside(y, norm.epsilon)) * self.present
+        # The mean of a block's logs is below the log of its mean, the more so if it is rough.
+        # So the start is lowered, by a regression (`fit_roughness`) on two predictors: that gap in
+        # the smooth field, and the square of the wetness y / (y + log_epsilon).
+        wetness = divide(self.y - self.floor, self.y + cast_like(norm.epsilon, y)) * self.present
         self.predictors = torch.stack([self.log_gap(smooth), (wetness * self.log) ** 2], dim=-1)
         at_factor = functools.partial(np.interp, np.log(factor), np.log(FACTORS))
         weights = torch.tensor(np.apply_along_axis(at_factor, 0, model.roughness))
-        weights = beside(y, weights).view(-1, *[1] * len(wraps), 2)
+        weights = cast_like(weights, y).view(-1, *[1] * len(wraps), 2)
         self.smooth = (smooth + self.interpolate((self.predictors * weights).sum(-1))).float()
         self.start = self.smooth.nan_to_num()
+
+    @classmethod
+    def of_truth(cls, model: ConsistencyModel, fine: Tensor, factor: int, wraps: Wraps) -> Self:
+        """For the block means of fine fields, in which missing cells are NaN."""
+        known = (~fine.isnan()).double()
+        return cls(model, block_means(fine.nan_to_num(), known, factor), known, factor, wraps)
 
     def select(self, rows: Tensor) -> "Downscaler":
         chosen = copy.copy(self)
@@ -777,7 +649,8 @@ def one_pass(
 
 def power_spectrum(fields: Iterable[Tensor], wraps: Wraps) -> Array:
     """(2, shells): k in cycles per cell, and the mean power there. White noise has power σ²."""
-    power = weight = torch.zeros((), dtype=torch.float64)
+    power = torch.zeros((), dtype=torch.float64)
+    weight = torch.zeros((), dtype=torch.float64)
     for x in fields:
         grid = x.shape[1:]
         axes = tuple(range(1, x.ndim))
@@ -798,7 +671,7 @@ def power_spectrum(fields: Iterable[Tensor], wraps: Wraps) -> Array:
 
 def level_for(cfg: Settings, spectrum: Array, k: float) -> float:
     """The σ whose white noise drowns the training fields from k on."""
-    sigma = np.sqrt(DROWNING * np.interp(k, *spectrum))
+    sigma = np.sqrt(NOISE_TO_SIGNAL * np.interp(k, *spectrum))
     return float(np.clip(sigma, cfg.sigma_min, cfg.sigma_max))
 
 
@@ -811,7 +684,7 @@ def resolved_wavenumber(spectrum: Array, given: Array, factor: int) -> float:
     nyquist = 0.5 / factor
     trained = np.interp(k, *spectrum)
     ratio = power / np.where(trained == 0, np.inf, trained)
-    large = np.median(ratio[k <= max(nyquist / 3, k[0])])
+    large = np.median(ratio[k <= max(nyquist / 3, k[0])])  # scales that interpolation leaves whole
     last = np.flatnonzero(ratio >= large / 2)[-1]
     return float(min(k[last : last + 2].mean(), nyquist))
 
@@ -823,7 +696,7 @@ def choose_level(cfg: Settings, spectrum: Array, smooth: Iterable[Tensor]) -> fl
         if not cfg.sigma_min <= sigma <= cfg.sigma_max:
             raise InputError(f"noise_level must be in the model's range, up to {cfg.sigma_max}")
         ks, power = spectrum[:, ::-1]
-        k = float(np.interp(sigma**2 / DROWNING, np.maximum.accumulate(power), ks))
+        k = float(np.interp(sigma**2 / NOISE_TO_SIGNAL, np.maximum.accumulate(power), ks))
     else:
         if cfg.keep_scale:
             k = np.clip(1 / cfg.keep_scale, spectrum[0, 0], spectrum[0, -1])
@@ -841,11 +714,10 @@ def fit_roughness(model: ConsistencyModel, train_set: "Examples", factor: int) -
         return np.zeros((norm.channels, 2))
     cells = math.prod(min(side, WINDOW[model.cfg.ndim]) for side in train_set.grid)
     sums = torch.zeros(norm.channels, 3, dtype=torch.float64)
-    for index in common.spread_out(len(train_set), max(2**20 // cells, 8)):
+    count = max(2**20 // cells, 8)  # samples that hold about a million cells
+    for index in common.spread_out(len(train_set), count):
         fine, wraps, _ = train_set.windows([index], factor)
-        known = (~fine.isnan()).double()
-        coarse = block_means(fine.nan_to_num(), known, factor)
-        given = Downscaler(model, coarse, known, factor, wraps)
+        given = Downscaler.of_truth(model, fine, factor, wraps)
         rest = given.log_gap(norm.encode(fine)) - given.predictors[..., 0]
         sums += torch.cat([given.predictors, rest[..., None]], -1)[0].flatten(1, -2).sum(1).cpu()
     gap, wetness, rest = sums.T * norm.log.flatten()
@@ -863,47 +735,21 @@ class Job(NamedTuple):
     world_size: int
     device: torch.device
 
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
+    def share(self, count: int, size: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `size`."""
         mine = range(self.rank, count, self.world_size)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
-
-
-def require_memory(size: float, what: str, keys: str) -> None:
-    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
-    for line in lines:
-        _, controller, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
-        for folder in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
-                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
-    if size > min(limits):
-        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+        return [mine[start : start + size] for start in range(0, len(mine), size)]
 
 
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
-    needed = ranks * (1 + cfg.workers) if gpus else ranks
-    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
-        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
     if not gpus and cfg.device != "cuda":
-        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
-            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
         return torch.device("cpu")
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
-        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
-        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    torch.cuda.set_device(device)
     return device
 
 
@@ -918,11 +764,13 @@ def join_job(cfg: Settings, training: bool) -> Job:
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
         store: dist.Store = dist.HashStore()
-        rank, size = 0, 1
+        rank = 0
+        size = 1
         if dist.is_torchelastic_launched():
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
-            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+            restarts = (store.add("arrivals", 1) - 1) // size
+            store = dist.PrefixStore(f"start {restarts}", store)
         gpu = device if training and device.type == "cuda" else None
         backend = "nccl" if gpu else "gloo"
         dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
@@ -1005,7 +853,9 @@ class Muon(torch.optim.AdamW):
         for pairs in by_shape.values():
             weights, nesterov_directions = zip(*pairs, strict=True)
             updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            size = 0.2 * math.sqrt(
+                max(updates.shape[1:])
+            )  # for an RMS of 0.2, as AdamW's steps have
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
@@ -1017,7 +867,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
-    for _ in range(5):
+    for _ in range(5):  # the coefficients are Jordan's, as in torch.optim.Muon
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
@@ -1055,88 +905,18 @@ class Progress:
     bad_steps: int = 0  # skipped in a row
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
 
+    def remaining_steps(self, cfg: Settings) -> range:
+        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        if not cfg.samples:
+            return range(self.step, cfg.steps)
+        left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
+        return range(cfg.steps - left, cfg.steps)
 
-class StopRequest(contextlib.ExitStack):
-    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
-
-    def __init__(self, max_minutes: float | None) -> None:
-        super().__init__()
-        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
-        self.signal = ""
-        self.marker: Path | None = None  # if set, a signal is noted there at once
-
-    def __bool__(self) -> bool:
-        return bool(self.signal) or time.monotonic() > self.deadline
-
-    def listen(self) -> None:
-        with contextlib.suppress(ValueError):  # only the main thread gets signals
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-                previous = signal.signal(number, self.note)
-                self.callback(signal.signal, number, previous or signal.SIG_DFL)
-
-    def note(self, number: int, _: object) -> None:
-        self.signal = self.signal or signal.Signals(number).name
-        if self.marker:
-            self.mark(self.marker)
-
-    def mark(self, path: Path) -> None:
-        """Tell a job script that the work is saved but unfinished, and why."""
-        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
-
-
-def to_png(panels: Sequence[Tensor]) -> bytes:
-    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
-    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
-    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
-    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
-    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
-    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
-    png = b"\x89PNG\r\n\x1a\n"
-    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
-        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    return png
-
-
-class Trackers:
-    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
-
-    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
-        self.board = self.wandb = None
-        self.pictures = folder.path / "pictures"
-        if "tensorboard" in cfg.trackers and job.rank == 0:
-            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
-            self.board = folder.enter_context(board)
-        if "wandb" in cfg.trackers and job.rank == 0:
-            if not (identity := folder.path / "wandb_id").exists():
-                common.write_atomically(identity, os.urandom(16).hex().encode())
-            name = folder.path.resolve().name
-            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
-            wandb = importlib.import_module("wandb")
-            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
-            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
-            self.wandb = folder.enter_context(run)
-
-    def log(self, step: int, line: dict[str, float]) -> None:
-        if self.board and line:
-            for name, value in line.items():
-                self.board.add_scalar(name, value, step)
-            self.board.flush()  # or a kill would lose points from before the checkpoint
-        if self.wandb and line:
-            self.wandb.log({"step": step} | line)
-
-    def show(self, step: int, panels: Sequence[Tensor]) -> None:
-        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
-        path = self.pictures / f"{step:07d}.png"
-        self.pictures.mkdir(exist_ok=True)
-        common.write_atomically(path, png := to_png(panels))
-        if self.board:
-            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
-            summary.value.add(tag="validation").image.encoded_image_string = png
-            self.board.file_writer.add_summary(summary, step)
-        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
-            image = importlib.import_module("wandb").Image(str(path))
-            self.wandb.log({"step": step, "validation": image})
+    def pop_losses(self) -> dict[str, float]:
+        """Their means since the log's last line."""
+        means = {name: statistics.fmean(values) for name, values in self.losses.items()}
+        self.losses.clear()
+        return means
 
 
 def seed_torch(cfg: Settings, job: Job, step: int) -> None:
@@ -1169,23 +949,26 @@ def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str,
 class DivergenceCheck:
     """A finite gradient can still wreck the weights, so they are tried before they are saved."""
 
-    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
-        self.trial = trial
+    def __init__(self, trainer: "Trainer", data: "Examples", step: int, folder: RunFolder) -> None:
+        self.trial = functools.partial(
+            mean_losses, trainer.cfg, trainer.job, trainer.local_losses, data, step
+        )
         self.folder = folder
-        self.first_loss = sum(trial().values())
+        self.first_loss = sum(self.trial().values())
         self.first_step = folder.saved_step
         self.failures = 0  # in a row
 
     def passes(self, step: int, last_chance: bool) -> bool:
         loss = sum(self.trial().values())
-        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
-        self.failures = self.failures + 1 if diverged else 0
-        if diverged:
-            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
-            if last_chance or self.failures == MAX_BAD_STEPS:
-                self.give_up(f"{cause} at step {step}")
-            say(f"step {step}: not saved, as {cause}")  # it may yet recover
-        return not diverged
+        if abs(loss) < DIVERGED * max(1, abs(self.first_loss)):
+            self.failures = 0
+            return True
+        self.failures += 1
+        cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+        if last_chance or self.failures == MAX_BAD_STEPS:
+            self.give_up(f"{cause} at step {step}")
+        say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return False
 
     def give_up(self, cause: str) -> NoReturn:
         kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
@@ -1213,98 +996,30 @@ def mean_losses(
     return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
 
 
-def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
-    """The means since the log's last line, from when the time is counted too."""
-    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
-    seconds = time.monotonic() - since
-    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
-    line["data_wait_share"] = sum(waits) / seconds
-    progress.losses.clear()
-    waits.clear()
-    return line
+def micro_batches(cfg: Settings, job: Job, data: "Examples", step: int) -> list[Batch]:
+    """This rank's part of a step's global batch."""
+    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+    return [data.batch(step, piece) for piece in pieces]
 
 
-def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
-    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
-    fix = "restore it or use a new run_dir"
-    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
-        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
-    for name in cfg.trackers:
-        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
-    parent = {}
-    if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
-        before = common.restore(Settings, parent["config"]).values()
-        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
-        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
-        for key in MODEL_KEYS:
-            cfg.choose(key, before[key], "as in init_from")
-    return cfg, saved, parent
-
-
-def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
-        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
-
-
-def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    """For `init_from`. New layers stay as they are, and new inputs get weights of 0."""
-    state = network.state_dict()
-    for name, old in weights.items():
-        own = state.get(name, old)
-        if own.ndim == 2 and len(own) == len(old) and own.shape[1] > old.shape[1]:
-            state[name] = F.pad(old, (0, own.shape[1] - old.shape[1]))
-        elif own.shape == old.shape or name not in ("static", "trends"):  # of another data set
-            state[name] = old
-    load_weights(network, state)
+def zero_constant_channels(weight: Tensor, norm: Normalization, columns: int) -> None:
+    """Of a layer that has so many `columns` for each channel."""
+    for channel in (norm.std == 0).flatten().nonzero().flatten().tolist():
+        weight[:, channel * columns : (channel + 1) * columns] = 0
 
 
 @torch.no_grad()
 def ignore_new_inputs(model: ConsistencyModel, parent: Norms) -> None:
     """For `init_from`: what was constant for the parent starts with no effect."""
-    cfg = model.cfg
-    cells = cfg.patch**cfg.ndim
+    cells = model.cfg.patch**model.cfg.ndim
     stem = model.unet.stem.weight
-    static = count_channels(model.norms, "static")
-    layers = {"static": (stem, stem.shape[1] - static * cells, cells)}
+    if "static" in parent:
+        zero_constant_channels(
+            stem[:, -model.norms["static"].channels * cells :], parent["static"], cells
+        )
     if "parameters" in parent:
-        layers["parameters"] = (model.unet.embed_parameters.get_parameter("0.weight"), 0, 1)
-    for role in layers.keys() & parent.keys():
-        weight, start, width = layers[role]
-        for channel in (parent[role].std == 0).flatten().nonzero().flatten().tolist():
-            weight[:, start + channel * width :][:, :width] = 0
-
-
-def build_model(
-    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
-) -> ConsistencyModel:
-    with torch.device("meta"):  # count the weights before any is allocated
-        size = sum(weight.nbytes for weight in ConsistencyModel(cfg, train_set.norms).parameters())
-    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
-    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
-    torch.manual_seed(cfg.seed)
-    model = ConsistencyModel(cfg, train_set.norms).to(job.device)
-    if cfg.tile:
-        model.unet.check_tiles(cfg.wraps)
-    if saved:
-        model.load_saved(saved, "model")
-        return model
-    if parent:
-        inherit_weights(model, parent["ema"])
-        ignore_new_inputs(model, common.norms_in(parent))
-    else:
-        model.fit_components(train_set)
-    windows = (train_set.windows([at], 1)[0][0] for at in common.spread_out(len(train_set), 256))
-    _, wraps, _ = train_set.windows([0], 1)
-    model.spectrum = power_spectrum(map(train_set.norms["data"].encode, windows), wraps)
-    model.roughness = np.stack([fit_roughness(model, train_set, factor) for factor in FACTORS])
-    return model
+        weight = model.unet.embed_parameters.get_parameter("0.weight")
+        zero_constant_channels(weight, parent["parameters"], 1)
 
 
 def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examples") -> Json:
@@ -1318,9 +1033,7 @@ def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examp
     most = cfg.micro_batch or math.ceil(cfg.batch_size / job.world_size)
     for piece in job.share(len(valid_set), most):
         truth, wraps, context = valid_set.windows(piece, cfg.factor)
-        known = (~truth.isnan()).double()
-        coarse = block_means(truth.nan_to_num(), known, cfg.factor)
-        downscaler = Downscaler(model, coarse, known, cfg.factor, wraps)
+        downscaler = Downscaler.of_truth(model, truth, cfg.factor, wraps)
         errors = []
         for member in range(2):
             rngs = [common.sample_rng(cfg.seed, None, 2 * index + member) for index in piece]
@@ -1330,9 +1043,8 @@ def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examp
         a, b = errors
         total += ((a.abs() + b.abs() - (a - b).abs()) / 2).flatten(1).nanmean(1).nansum()
     dist.all_reduce(total)
-    terms = mean_losses(
-        cfg, job, functools.partial(compute_losses, model, model, model), valid_set, None
-    )
+    losses = functools.partial(compute_losses, model, model, model)
+    terms = mean_losses(cfg, job, losses, valid_set, None)
     terms["loss"] = total.item() / len(valid_set)
     return {f"valid_{name}": mean for name, mean in terms.items()}
 
@@ -1340,498 +1052,247 @@ def validate(cfg: Settings, job: Job, model: ConsistencyModel, valid_set: "Examp
 def illustrate(cfg: Settings, model: ConsistencyModel, valid_set: "Examples") -> list[Tensor]:
     """The first channel of one sample's block means, of the sample and of a member."""
     truth, wraps, context = valid_set.windows([0], cfg.factor)
-    known = (~truth.isnan()).double()
-    coarse = block_means(truth.nan_to_num(), known, cfg.factor)
-    downscaler = Downscaler(model, coarse, known, cfg.factor, wraps)
+    downscaler = Downscaler.of_truth(model, truth, cfg.factor, wraps)
     sigma = level_for(cfg, model.spectrum, 0.5 / cfg.factor)
     x = one_pass(cfg, model, downscaler.start, sigma, [0], wraps, context)
-    panels = repeat_blocks(coarse, cfg.factor), truth, downscaler.finish(x, cfg.conserve)
+    panels = repeat_blocks(downscaler.y, cfg.factor), truth, downscaler.finish(x, cfg.conserve)
     return [model.norms["data"].encode(x)[0, 0] for x in panels]
+
+
+class Trainer:
+    """All that a step changes: the weights under DDP, the optimizer, the EMA and the progress."""
+
+    def __init__(self, cfg: Settings, job: Job, model: ConsistencyModel, saved: Checkpoint) -> None:
+        self.cfg = cfg
+        self.job = job
+        self.model = model
+        self.teacher = copy.deepcopy(model).requires_grad_(False).eval()
+        self.compiled_teacher = maybe_compile(cfg, job, self.teacher)
+        self.ddp = distribute(cfg, job, model)
+        self.optimizer = make_optimizer(cfg, model)
+        fp16 = compute_dtype(cfg, job.device) == torch.float16
+        self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
+        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.names = [name for name, _ in model.named_parameters()]
+        self.progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            self.optimizer.load_state_dict(
+                self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            )
+            self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
+            self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
+            self.ema.num_updates = saved["ema_updates"]
+            common.load_weights(self.teacher, saved["teacher"])
+
+    def state_dict(self) -> Checkpoint:
+        averages = dict(zip(self.names, self.ema.shadow_params, strict=True))
+        return dataclasses.asdict(self.progress) | {
+            "model": self.model.state_dict(),
+            "ema": self.model.state_dict() | averages,
+            "ema_updates": self.ema.num_updates,
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+            "teacher": self.teacher.state_dict(),
+            "spectrum": torch.from_numpy(self.model.spectrum),
+            "roughness": torch.from_numpy(self.model.roughness),
+        }
+
+    def local_losses(self, batch: Batch) -> Losses:
+        """Not through DDP, so not for training."""
+        return compute_losses(self.model, self.model, self.teacher, batch)
+
+    def backward(self, batches: list[Batch]) -> Losses:
+        """Accumulate and clip the gradients. Return this rank's share of each metric."""
+        cfg = self.cfg
+        job = self.job
+        totals: Losses = {}
+        for batch in batches:
+            with contextlib.ExitStack() as accumulating:
+                if batch is not batches[-1] or job.world_size == 1:
+                    accumulating.enter_context(self.ddp.no_sync())
+                with autocast(cfg, job.device):
+                    losses = compute_losses(self.model, self.ddp, self.compiled_teacher, batch)
+                means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                self.scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+            for name, mean in zip(losses, means.detach(), strict=True):
+                totals[name] = totals.get(name, 0) + mean
+        self.scaler.unscale_(self.optimizer)
+        limit = cfg.grad_clip or math.inf
+        totals["grad_norm"] = clip_grad_norm_(self.model.parameters(), limit) / job.world_size
+        return totals
+
+    def step(self, batches: list[Batch], schedule_step: int, stop: object = False) -> bool:
+        """Train on one step's micro-batches. Return whether `stop` is true on any rank."""
+        cfg = self.cfg
+        progress = self.progress
+        seed_torch(cfg, self.job, progress.step + 1)
+        self.optimizer.param_groups[0]["lr"] = learning_rate(cfg, schedule_step)
+        metrics, stopping = all_reduce_metrics(self.job, self.backward(batches), bool(stop))
+        progress.step += 1
+        progress.samples_seen += cfg.batch_size
+        if math.isfinite(sum(metrics.values())):
+            self.scaler.step(self.optimizer)
+            self.ema.update()
+            follow = get_ema_multi_avg_fn(teacher_decay(cfg, schedule_step))
+            follow(list(self.teacher.parameters()), list(self.model.parameters()), None)
+            progress.bad_steps = 0
+            for name, value in metrics.items():
+                progress.losses.setdefault(name, []).append(value)
+        else:
+            progress.bad_steps += 1
+            say(f"step {progress.step}: skipped, as the gradient is not finite")
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return stopping
+
+    def validate(self, valid_set: "Examples", folder: RunFolder) -> Json:
+        """Score the averaged weights, and draw a picture."""
+        with self.ema.average_parameters(), evaluating(self.cfg, self.job, self.model):
+            scores = validate(self.cfg, self.job, self.model, valid_set)
+            if self.job.rank == 0:
+                folder.show(self.progress.step, illustrate(self.cfg, self.model, valid_set))
+        return scores
+
+    def rescore_best(self, valid_set: "Examples", path: Path) -> None:
+        """The validation data may have changed since best.pt was saved."""
+        with evaluating(self.cfg, self.job):
+            scores = validate(self.cfg, self.job, load(path, self.job.device), valid_set)
+        self.progress.best = scores["valid_loss"]
+
+    def announce(self, steps: range) -> None:
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        dtype = compute_dtype(self.cfg, self.job.device)
+        say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
+        step = self.progress.step
+        say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
+
+
+def build_trainer(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> Trainer:
+    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    with torch.device("meta"):  # count the weights before any is allocated
+        empty = ConsistencyModel(cfg, train_set.norms)
+    common.require_memory_to_train(cfg, [empty], train_set.batch(0, [0]).x.nbytes)
+    torch.manual_seed(cfg.seed)
+    model = ConsistencyModel(cfg, train_set.norms).to(job.device)
+    if cfg.tile:
+        model.unet.check_tiles(cfg.wraps)
+    if saved:
+        model.load_saved(saved, "model")
+        return Trainer(cfg, job, model, saved)
+    if parent:
+        common.inherit_weights(model, parent["ema"], own=["static"])
+        ignore_new_inputs(model, common.norms_in(parent))
+    else:
+        model.fit_components(train_set)
+    windows = (
+        train_set.windows([at], 1)[0][0]
+        for at in common.spread_out(len(train_set), SPECTRUM_SAMPLES)
+    )
+    _, wraps, _ = train_set.windows([0], 1)
+    model.spectrum = power_spectrum(map(train_set.norms["data"].encode, windows), wraps)
+    model.roughness = np.stack([fit_roughness(model, train_set, factor) for factor in FACTORS])
+    return Trainer(cfg, job, model, saved)
 
 
 def train(cfg: Settings, job: Job) -> None:
     """Start the run in `run_dir`, or resume it."""
-    stop = StopRequest(cfg.max_minutes)
-    with common.RunFolder(cfg.run_dir) as folder, stop:
-        cfg, saved, parent = open_run(cfg, job, folder.latest)
+    with RunFolder(cfg.run_dir) as folder, common.StopRequest(cfg.max_minutes) as stop:
+        cfg, saved, parent = SCRIPT.open_run(cfg)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
-        model = build_model(cfg, job, train_set, saved, parent)
-        teacher = copy.deepcopy(model).requires_grad_(False).eval()
-        if saved:
-            load_weights(teacher, saved["teacher"])
-        compiled_teacher = maybe_compile(cfg, job, teacher)
-        ddp = distribute(cfg, job, model)
-        optimizer = make_optimizer(cfg, model)
-        dtype = compute_dtype(cfg, job.device)
-        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
-        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-        names = [name for name, _ in model.named_parameters()]
-        progress = common.restore(Progress, saved)
-        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-            ema.num_updates = saved["ema_updates"]
-        del saved, parent
-
-        def training_state() -> Checkpoint:
-            return dataclasses.asdict(progress) | {
-                "model": model.state_dict(),
-                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-                "teacher": teacher.state_dict(),
-                "spectrum": torch.from_numpy(model.spectrum),
-                "roughness": torch.from_numpy(model.roughness),
-            }
-
-        def read_batches(step: int) -> list[Batch]:
-            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-            return [train_set.batch(step, piece) for piece in pieces]
-
-        steps = range(progress.step, cfg.steps)  # on the schedule
-        if cfg.samples:  # batch_size may have changed along the way
-            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
-            steps = range(cfg.steps - left, cfg.steps)
+        trainer = build_trainer(cfg, job, train_set, saved, parent)
+        del saved, parent  # to free their memory
+        progress = trainer.progress
+        steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        weights = sum(weight.numel() for weight in model.parameters())
-        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
-        verb = "resuming" if progress.step else "starting"
-        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
-        trackers = Trackers(cfg, job, folder)
-        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            with evaluating(cfg, job):
-                progress.best = validate(cfg, job, load(best, job.device), valid_set)["valid_loss"]
-        trial_losses = functools.partial(compute_losses, model, model, teacher)
-        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
-        divergence = DivergenceCheck(trial, folder)
-        reader = common.prefetch(read_batches, steps, cfg.workers)
-        bar = common.progress_bar("training", steps, progress.step)
-        waits = []
-        since = time.monotonic()
+        trainer.announce(steps)
+        folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
+        if valid_set and folder.best.exists():
+            trainer.rescore_best(valid_set, folder.best)
+        divergence = DivergenceCheck(trainer, train_set, steps[0], folder)
+        read = functools.partial(micro_batches, cfg, job, train_set)
+        reader = common.BatchReader(cfg, read, steps, progress.step)
         stop.listen()
 
-        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
-            waits.append(waited)
-            seed_torch(cfg, job, progress.step + 1)
-            optimizer.param_groups[0]["lr"] = learning_rate(cfg, schedule_step)
-            totals: Losses = {}
-            for batch in batches:
-                sync_gradients = batch is batches[-1] and job.world_size > 1
-                with contextlib.nullcontext() if sync_gradients else ddp.no_sync():
-                    with autocast(cfg, job.device):
-                        losses = compute_losses(model, ddp, compiled_teacher, batch)
-                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
-                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
-                for name, mean in zip(losses, means.detach(), strict=True):
-                    totals[name] = totals.get(name, 0) + mean
-            scaler.unscale_(optimizer)
-            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-            totals["grad_norm"] = grad_norm / job.world_size
-
-            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
-            step = progress.step = progress.step + 1
-            progress.samples_seen += cfg.batch_size
-            if math.isfinite(sum(metrics.values())):
-                scaler.step(optimizer)
-                ema.update()
-                follow = get_ema_multi_avg_fn(teacher_decay(cfg, schedule_step))
-                follow(list(teacher.parameters()), list(model.parameters()), None)
-                progress.bad_steps = 0
-                for name, value in metrics.items():
-                    progress.losses.setdefault(name, []).append(value)
-            else:
-                progress.bad_steps += 1
-                say(f"step {step}: skipped, as the gradient is not finite")
-                if progress.bad_steps >= MAX_BAD_STEPS:
-                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
-            scaler.update()
-            optimizer.zero_grad()
-
+        for schedule_step, batches in reader:
+            stopping = trainer.step(batches, schedule_step, stop)
+            if progress.bad_steps >= MAX_BAD_STEPS:
+                divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
+            step = progress.step
             last = schedule_step == steps[-1]
+
             line = {}
             if step % cfg.log_every == 0 or last:
-                line = summarize(cfg, progress, waits, since)
-                line["lr"] = optimizer.param_groups[0]["lr"]
-                since = time.monotonic()
+                line = progress.pop_losses() | reader.speed()
+                line["lr"] = trainer.optimizer.param_groups[0]["lr"]
             if valid_set and (step % cfg.valid_every == 0 or last):
-                with ema.average_parameters(), evaluating(cfg, job, model):
-                    line |= validate(cfg, job, model, valid_set)
-                    if job.rank == 0:
-                        trackers.show(step, illustrate(cfg, model, valid_set))
+                line |= trainer.validate(valid_set, folder)
             folder.log(step, line)
-            trackers.log(step, line)
 
+            files = []
             valid_loss = line.get("valid_loss", math.inf)
-            files = ["best.pt"] if valid_loss < progress.best else []
+            if valid_loss < progress.best:
+                files.append("best.pt")
             if cfg.snapshot_every and step % cfg.snapshot_every == 0:
                 files.append(f"snapshot_{step:07d}.pt")
+            # A periodic save waits while steps are being skipped, as the weights may be the cause.
             due = step % cfg.checkpoint_every == 0 or divergence.failures
-            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+            if last or stopping or (due and not progress.bad_steps):
                 files.append("checkpoint.pt")
             if files and divergence.passes(step, last_chance=last or stopping):
                 progress.best = min(progress.best, valid_loss)
                 for name in files:
-                    folder.save(name, training_state())
+                    folder.save(name, trainer.state_dict())
             if stopping:
                 break
-        if last:
-            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
-            say(f"finished at step {step}: {folder.latest}")
-        else:
-            common.on_first_rank(stop.mark, folder.path / "stopped")
-            say(f"stopped at step {step}; the same command resumes")
+        folder.end(step, last, stop)
 
 
 # The data
 
 
-def open_static(source: Source, grid: tuple[int, ...], wraps: Wraps) -> Fields:
-    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
-    if str(source) == "coordinates":
-        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
-        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
-        axes = zip(lines, circles, wraps, strict=True)
-        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
-    maps = Fields("static", source, len(grid))
-    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
-        maps = Fields("static", source, len(grid), len(maps) * len(maps.parts))
-    require((len(maps), maps.grid) == (1, grid), f"static is {maps.shape}; give (C, *{grid})")
-    return maps
-
-
-def read_context(table: Fields | None, norms: Norms, device: torch.device) -> Context:
-    """The parameters of all the samples, and the static maps."""
-    parameters = static = None
-    if table:
-        rows = torch.stack([table.read(row) for row in range(len(table))])
-        parameters = norms["parameters"].encode(rows)[..., 0].to(device)
-    if "static" in norms:
-        static = norms["static"].encode(cast(Tensor, norms["static"].maps)).nan_to_num().to(device)
-    return Context(parameters, static)
-
-
-def places_of(crop: Crop, grid: Sequence[int], device: torch.device) -> Tensor:
-    """(*sides): the flat index in the `grid` of each cell of a crop, under its symmetry."""
-    places = torch.zeros((), dtype=torch.int64, device=device)
-    for along, side in zip(crop.cells, grid, strict=True):
-        places = places[..., None] * side + to_device(along, device)
-    return crop.apply_symmetry(places)
-
-
-def inherit_norms(norms: Norms, parent: Norms) -> None:
-    """For `init_from`: take the parent's means and deviations. Parameters and maps may be added."""
-    for role in sorted({*parent, *norms}):
-        before = count_channels(parent, role)
-        now = count_channels(norms, role)
-        if now < before or (now > before and role not in ("parameters", "static")):
-            raise InputError(f"{role} has {now} channels, and had {before} in init_from; match it")
-        if before:
-            old = parent[role]
-            norm = norms[role]
-            common.require_alike(old.about, norm.about, "channels")
-            mean = norm.mean[:before]
-            shift = (mean - old.mean) * ~mean.isclose(old.mean)
-            # A channel that was constant for the parent needs a deviation.
-            norm.std[:before] = old.std.where(old.std > 0, norm.std[:before].hypot(shift))
-            norm.mean[:before] = old.mean
-    if not norms["data"].std.equal(parent["data"].std):
-        raise InputError("a target was constant for the model of init_from; drop init_from")
-
-
-def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
-    value = (norm.maximum if upper else norm.minimum)[channel].item()
-    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
-    return f"{where} holds {value:g} in channel {channel}"
-
-
-def report_values(norm: Normalization, fields: Fields) -> None:
-    """Say what these fields hold, and refuse what no model can take."""
-    for part in fields.parts[1:]:
-        require_paired(fields.parts[0], part)
-    grid = "x".join(map(str, fields.grid))
-    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
-    for first, *others in (part.paths for part in fields.parts):
-        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
-    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
-    for channel, (low, high, missing) in enumerate(table.tolist()):
-        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
-        size = max(high, -low)
-        largest = locate_extreme(norm, fields, channel, upper=high > -low)
-        if len(fields.grid) == 1:  # a table of parameters
-            row = int(norm.empty[:, channel].int().argmax())
-            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
-        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
-            raise InputError(f"{largest}; mark missing values with NaN")
-        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
-            warn(f"{largest}; if that means missing, make it NaN")
-        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
-            lowest = locate_extreme(norm, fields, channel, upper=False)
-            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
-
-
-def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
-    """A run's own normalization. Its data is read again only if it was touched."""
-    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
-    fix = "restore it or use a new run_dir"
-    common.require_same(
-        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
-    )
-    norms = common.norms_in(saved)
-    for name, fields in train.items():
-        old = new = norms[name]
-        if not fields.files or fields.stamp() != saved["stamps"].get(name):
-            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
-        report_values(new, fields)
-        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
-        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
-        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
-            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
-            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
-            warn(f"{change}; the model keeps its old normalization")
-    return norms
-
-
-def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
-    """Measure the fields that a model is given, and warn if they are unlike those of training."""
-    common.require_alike(
-        norm.about, fields.description, "channels", "place", "step", slack=math.inf
-    )
-    other = norm.measure(fields, shared)
-    report_values(other, fields)
-    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
-    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
-    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
-        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
-        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
-        if narrow or new_low < low - slack or new_high > high + slack:
-            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
-            doubt = "the model must extrapolate" if is_table else "are the units the same?"
-            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
-    return other
-
-
-def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
-    """What tells the files of a glob apart: the words and numbers that they do not all share."""
-    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    for end in (0, -1):
-        while all(names) and len({name[end] for name in names}) == 1:
-            for name in names:
-                del name[end]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
-
-
-def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
-    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
-    first = file_labels(a.paths)
-    second = file_labels(b.paths)
-    shared = set(first) & set(second)
-    if len(a.rows) != len(b.rows):
-        names = zip(a.paths + b.paths, first + second, strict=True)
-        alone = [path for path, label in names if shared and label not in shared]
-        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
-        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
-        raise InputError(f"{cause}: {counts}")
-    common.require_alike(a.description, b.description, "place", slack=slack)
-    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
-        common.require_alike(a.description, b.description, "times")
-        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
-            if first[file] != second[file] and shared & {first[file], second[file]}:
-                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
-                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
-                    return warn(pair)
-                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
-
-
-def circles_the_globe(about: Json) -> bool:
-    """Whether a description's longitudes go once around, along the last axis."""
-    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
-    return bool(np.allclose(abs(spans), 360, atol=0.05))
-
-
-def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
-    """The declared vectors and the described ones; and -1 for axes that run south or west."""
-    senses = np.ones(cfg.ndim)
-    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
-    for kinds, pattern in COMPONENTS.items():
-        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
-        if corners and cfg.augment:
-            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
-            axis = int(np.argmax(np.abs(spans)))
-            senses[axis] = np.sign(spans[axis])
-            names = [
-                each.get("standard_name") or each.get("name", "") for each in about["channels"]
-            ]
-            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
-    described = set(itertools.chain(*components.values()))
-    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
-        kept = [vector for vector in declared if described.isdisjoint(vector)]
-        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
-    if lone := sorted(described - set(itertools.chain(*declared))):
-        raise InputError(
-            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
-        )
-    return declared, senses
-
-
-def fit_norm(
-    cfg: Settings,
-    fields: Fields,
-    transform: Transforms,
-    epsilon: Epsilons,
-    declared: Vectors,
-    target: Normalization | None = None,
-) -> Normalization:
-    """A vector gets no shift and one scale, which commutes with every symmetry.
-
-    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
-    and of an input whose `target` has logs in the same channels.
-    """
-    vectors, _ = find_vectors(cfg, declared, fields.description)
-    used = [channel for vector in vectors for channel in vector]
-    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
-        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
-        raise InputError(
-            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
-        )
-    norm = Normalization.fit(fields, "none", 0.0, shared=True)
-    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
-    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    # An overdensity has its floor at -1. A hair below 0 is only rounding.
-    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
-    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
-    if target and target.channels == fields.channels:
-        logs, shifts = target.log.flatten(), target.epsilon.flatten()
-        long_tailed |= logs
-        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
-    long_tailed[used] = False
-    if transform == AUTO:
-        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
-    names: Transforms = common.one_each(
-        transform, fields.channels, "transform", f"for {fields.name}"
-    )
-    if "log" in names:
-        epsilons *= torch.tensor([name == "log" for name in names])
-        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
-        norm = Normalization.fit(fields, names, epsilon, shared=True)
-    report_values(norm, fields)
-    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
-    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
-    for vector in map(list, vectors):
-        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
-        norm.mean[vector] = 0
-    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
-        warn_of_vectors(fields.name, norm, vectors)
-    return norm
-
-
-def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
-    """Adjacent channels, one for each axis, that take both signs and are of one size."""
-    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
-    signed[[channel for vector in declared for channel in vector]] = False
-    for first in range(norm.channels - len(norm.grid) + 1):
-        group = list(range(first, first + len(norm.grid)))
-        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
-            signed[group] = False
-            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
-
-
-def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
-    """Cells that training never saw count as missing, whatever they hold now."""
-    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
-        blocks = [size for side in fields.grid for size in (side, factor)]
-        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
-
-
-def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
-    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
-    blank = np.zeros(1, bool)
-    for name, each in fields.items():
-        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
-        blank = blank | empty.numpy()
-        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
-        if rows := empty.nonzero().flatten().tolist():
-            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
-    return blank
-
-
-class Examples:
+class Examples(common.Examples):
     """The training or validation set: fine fields."""
 
-    def __init__(self, cfg: Settings, fields: Split, norms: Norms, device: torch.device) -> None:
-        self.cfg = cfg
-        self.fields = fields
-        self.norms = norms
-        self.device = device
-        self.context = read_context(fields.get("parameters"), norms, device)
-        self.rows = np.flatnonzero(~blank_rows(fields, norms)).tolist()
-        self.grid = fields["data"].grid
-        size = [min(side, cfg.crop or side) for side in self.grid]
-        seeds = [cfg.seed, common.ORDER]
-        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
-        declared = {
-            role: vectors for role, (*_, vectors) in cfg.encodings.items() if role in fields
-        }
-        self.vectors = {
-            role: find_vectors(cfg, x, norms[role].about) for role, x in declared.items()
-        }
-        self.extra = [role for role in declared if role not in ("data", "input")]
-        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
-        self.holed = bool(cfg.crop and norms["data"].missing.any())
+    cfg: Settings
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def read_crop(self, row: int, draw_crop: Callable[[], Crop]) -> tuple[Tensor, Crop]:
-        """In physical units."""
-        for _ in range(CROP_TRIES):
+    def find_crop(self, row: int, draw_crop: Callable[[], Crop]) -> tuple[Tensor, Crop]:
+        """A crop that has some data, and its values in physical units."""
+        for _ in range(common.CROP_TRIES):
             crop = draw_crop()
-            x = self.fields["data"].read(row, crop.cells, None if self.holed else self.device)
-            if not (self.holed and x.isnan().all()):
+            x = self.fields["data"].read(row, crop.cells, self.reader)
+            if not (self.has_missing and x.isnan().all()):
                 break
         return to_device(x, self.device), crop
-
-    def context_of(self, rows: list[int], crops: list[Crop]) -> Context:
-        context = select_samples(self.context, rows)
-        if self.cfg.static_channels or context.static is not None:
-            places = [places_of(crop, self.grid, self.device) for crop in crops]
-            context = context._replace(places=torch.stack(places))
-        return context
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
         """Some positions of a step's global batch, or of the whole set if `step` is None."""
         cfg = self.cfg
-        rows, samples, crops, levels, seeds = [], [], [], [], []
-        for position in positions:
+        picks = [self.pick(step, position) for position in positions]
+        samples = []
+        crops = []
+        levels = []
+        seeds = []
+        for position, pick in zip(positions, picks, strict=True):
             rng = common.sample_rng(cfg.seed, step, position)
-            index = position
-            if step is not None:
-                index = self.shuffler.pick(step * cfg.batch_size + position)
-            rows.append(self.rows[index])
             draw_crop = functools.partial(self.shuffler.crop, rng, cfg.augment and step is not None)
-            x, crop = self.read_crop(rows[-1], draw_crop)
-            samples.append(crop.apply_symmetry(self.norms["data"].encode(x), *self.vectors["data"]))
+            x, crop = self.find_crop(pick.rows[0], draw_crop)
+            x = crop.apply_symmetry(self.norms["data"].encode(x), *self.vectors["data"])
+            samples.append(
+                {"data": x} | {role: self.read_crop(role, pick, crop) for role in self.extra}
+            )
             crops.append(crop)
             quantile = (position % cfg.batch_size + rng.random()) / cfg.batch_size  # stratified
             levels.append(adjacent_levels(cfg, step or 0, quantile))
             seeds.append(int(rng.integers(2**63)))
-        x = torch.stack(samples)
-        extra = {role: self.read_extra(role, rows, crops) for role in self.extra}
+        fields = self.stack(samples)
+        x = fields.pop("data")
         sigmas = to_device(np.array(levels, np.float32), self.device)
         factor = FACTORS[(step or 0) % len(FACTORS)]
-        context = self.context_of(rows, crops)
-        return Batch(x, sigmas, seeds, self.shuffler.wraps, context, factor, extra)
-
-    def read_extra(self, role: str, rows: list[int], crops: list[Crop]) -> Tensor:
-        samples = []
-        for row, crop in zip(rows, crops, strict=True):
-            x = self.norms[role].encode(self.fields[role].read(row, crop.cells, self.device))
-            samples.append(crop.apply_symmetry(x, *self.vectors[role]))
-        return torch.stack(samples)
+        context = self.context_of(picks, crops, learned_maps=bool(cfg.static_channels))
+        return Batch(x, sigmas, seeds, self.shuffler.wraps, context, factor, extra=fields)
 
     def windows(self, indices: Sequence[int], factor: int) -> tuple[Tensor, Wraps, Context]:
         """A fixed window of each sample, in whole blocks and physical units; and which axes wrap.
@@ -1845,48 +1306,22 @@ class Examples:
 
         def draw_crop(rng: np.random.Generator) -> Crop:
             axes = zip(spare, sides, strict=True)
-            cells = [rng.integers(room + 1) + np.arange(side) for room, side in axes]
-            return Crop(cells, np.ones(cfg.ndim), np.arange(cfg.ndim))
+            return Crop.unturned([rng.integers(room + 1) + np.arange(side) for room, side in axes])
 
-        rows = [self.rows[index] for index in indices]
-        samples, crops = [], []
-        for index, row in zip(indices, rows, strict=True):
+        picks = [self.pick(None, index) for index in indices]
+        samples = []
+        crops = []
+        for index, pick in zip(indices, picks, strict=True):
             rng = common.sample_rng(cfg.seed, None, index)
-            x, crop = self.read_crop(row, functools.partial(draw_crop, rng))
+            x, crop = self.find_crop(pick.rows[0], functools.partial(draw_crop, rng))
             samples.append(x)
             crops.append(crop)
         wraps = tuple(((spare == 0) & cfg.wraps).tolist())
-        return torch.stack(samples), wraps, self.context_of(rows, crops)
+        context = self.context_of(picks, crops, learned_maps=bool(cfg.static_channels))
+        return torch.stack(samples), wraps, context
 
 
 # Settings from the data. A key that is given always wins.
-
-
-def glance(fields: Fields) -> Tensor:
-    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
-    most = 64 if len(fields.grid) == 2 else 16
-    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
-    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
-
-
-def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
-    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
-    bounds = []
-    for channel, values in enumerate(sample.transpose(0, 1)):
-        low, high, mean = (
-            norm.minimum[channel].item(),
-            norm.maximum[channel].item(),
-            values.nanmean(),
-        )
-        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
-        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
-        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
-        ceiling = (
-            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
-        )  # or exp would run away
-        floor = low if (values == low).sum() >= many else floor
-        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
-    return bounds
 
 
 def data_scale(cfg: Settings, data: Fields) -> int:
@@ -1902,7 +1337,7 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     scale = data_scale(cfg, data)
     cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
     batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    ranks = common.count_ranks()
     cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
@@ -1919,101 +1354,6 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
 
 
-def has_geography(x: Tensor, wraps: Wraps) -> bool:
-    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
-    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
-        return False
-    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
-    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
-    shares = []
-    for values in (pattern, detail):
-        first, second = (half.nanmean(0) for half in values.chunk(2))
-        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
-    return bool((torch.cat(shares) > 0.1).any())
-
-
-def choose_maps(cfg: Settings, train: Split, valid: Split, geography: bool, count: int) -> None:
-    """Learned maps, if the detail has a geography. Validation must then be of the same place."""
-    data = train["data"]
-    same_grid = not valid or valid["data"].grid == data.grid
-    learned = count if geography and same_grid and cfg.static is None else 0
-    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
-    if valid and (cfg.static_channels or cfg.static is not None):
-        require(same_grid, f"with maps, valid_data must be on the grid {data.grid}")
-        common.require_alike(data.description, valid["data"].description, "place")
-
-
-def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
-    """A table. If its columns have names, they take the order that they had in training."""
-    table = Fields(key, source, 1, like.channels if like else None)
-    about = like.about if isinstance(like, Normalization) else like.description if like else {}
-    wanted = [column.get("name") for column in about.get("channels", [{}])]
-    names = [column.get("name") for column in table.description.get("channels", [{}])]
-    if all(wanted) and all(names) and names != wanted:
-        if {*names} != {*wanted} or len(table.parts) > 1:
-            raise InputError(
-                f"{key} has the columns {names}, but training had {wanted}; match them"
-            )
-        part = table.parts[0]
-        part.channels = [part.channels[names.index(name)] for name in wanted]
-        table.description["channels"] = about["channels"]
-    return table
-
-
-def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Split:
-    """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
-    fields = {}
-    for role in (*cfg.encodings, "parameters"):
-        key = f"{split}_{role}"
-        if (source := getattr(cfg, key)) is None:
-            needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
-            require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
-            continue
-        require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
-        if role == "parameters":
-            fields[role] = open_parameters(key, source, like.get(role))
-        else:
-            fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
-        require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
-    if not like:
-        periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
-        cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
-        if cfg.static is not None:
-            fields["static"] = open_static(cfg.static, fields["data"].grid, cfg.wraps)
-            common.require_alike(fields["data"].description, fields["static"].description, "place")
-    return fields
-
-
-def normalize(cfg: Settings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
-    """The run's own normalization, or its parent's, or a new one."""
-    if saved:
-        return resume_norms(saved, train, cfg.accept_changed_data)
-    norms: Norms = {}
-    for role, fields in train.items():
-        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
-        norms[role] = fit_norm(cfg, fields, *encoding, norms["data"] if role == "input" else None)
-    if parent:
-        inherit_norms(norms, common.norms_in(parent))
-    for role, keys in TRANSFORM_KEYS.items():
-        if norm := norms.get(role):
-            transform = tuple("log" if log else "none" for log in norm.log.flatten())
-            cfg.choose(keys[0], transform, "logs of what is never negative and has a long tail")
-            cfg.choose(keys[1], tuple(norm.epsilon.flatten().tolist()), "0.3 of a log's mean")
-    return norms
-
-
-def make_sets(
-    cfg: Settings, train: Split, valid: Split, norms: Norms, device: torch.device
-) -> tuple[Examples, Examples | None]:
-    Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before any training
-    valid_norms = dict(norms)
-    for role, fields in valid.items():
-        hide_unseen(fields, norms[role])
-        valid_norms[role] = check_range(norms[role], fields, shared=True)
-    train_set = Examples(cfg, train, norms, device)
-    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
-
-
 def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
     scale = data_scale(cfg, data)
     side = max(32 * scale, least)
@@ -2023,10 +1363,16 @@ def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
-    sample = glance(data)
-    cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
-    geography = has_geography(norms["data"].encode(sample), cfg.wraps)
-    choose_maps(cfg, train, valid, geography, 8)
+    sample = common.sample_centres(data)
+    cfg.choose(
+        "bounds", tuple(common.find_bounds(norms["data"], sample)), "from the data's extremes"
+    )
+    geography = common.has_geography(norms["data"].encode(sample), cfg.wraps)
+    same_grid = not valid or valid["data"].grid == data.grid
+    learned = (8) if geography and same_grid and cfg.static is None else 0
+    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+    if cfg.static_channels or cfg.static is not None:
+        common.require_same_place(train, valid)
     choose_crop(cfg, data, 8 * cfg.factor)
     values = data.channels * 2**cfg.ndim  # in a patch of side 2
     fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
@@ -2047,67 +1393,22 @@ def load_data(
     cfg: Settings, device: torch.device, saved: Checkpoint, parent: Checkpoint
 ) -> tuple[Examples, Examples | None]:
     """Read the data, and settle the keys that are "auto"."""
-    train = open_split(cfg, "train", like={})
+    train = common.open_split(cfg, "train", {})
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    valid = {}
-    if cfg.valid_data is not None:
-        valid = open_split(cfg, "valid", like=train)
+    valid = common.open_split(cfg, "valid", train)
+    if valid:
         require(min(valid["data"].grid) >= cfg.factor, "valid_data is under a block; lower factor")
-    norms = normalize(cfg, train, saved, parent)
+    norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
-    return make_sets(cfg, train, valid, norms, device)
+    common.Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before training
+    train_set = Examples(cfg, train, norms, device)
+    valid_set = None
+    if valid:
+        valid_set = Examples(cfg, valid, common.check_validation(valid, norms), device)
+    return train_set, valid_set
 
 
 # Prediction, and the entry points
-
-
-def open_conditions(
-    cfg: Settings, model: ConsistencyModel, count: int, grid: tuple[int, ...], about_input: Json
-) -> tuple[Context, Tensor, list[int]]:
-    """The context of `count` samples; the cells that training never saw; and checksums of both."""
-    norms = dict(model.norms)
-    target = norms["data"]
-    checksums = []
-    table = None
-    if cfg.parameters is None:
-        require("parameters" not in norms, "this model needs parameters: a file, or one list")
-    else:
-        require("parameters" in norms, "this model was trained with no parameters; drop them")
-        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
-        require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
-        if len(about_input.get("times", ())) == count == len(table):
-            common.require_alike(about_input, table.description, "times")
-        checksums += check_range(norms["parameters"], table).checksums.tolist()
-
-    same_region = grid == target.grid
-    as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
-    if cfg.static is not None and not as_trained:
-        require("static" in norms, "this model was trained with no static maps; drop them")
-        maps = open_static(cfg.static, grid, cfg.wraps)
-        require(maps.channels == norms["static"].channels, "static has other channels than it had")
-        common.require_alike(about_input, maps.description, "place", slack=0.6)
-        norms["static"] = check_range(norms["static"], maps)
-        if not norms["static"].checksums.equal(model.norms["static"].checksums):
-            checksums += norms["static"].checksums.tolist()
-            same_region = False
-    elif "static" in norms and not same_region:
-        require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
-        norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
-    if cfg.static_channels and not same_region:
-        raise InputError("learned maps tie this model to its region; train with static_channels=0")
-    follow_the_globe(cfg, target.about, about_input)
-
-    masked = bool(target.never_seen.any())
-    if same_region and (masked or cfg.static_channels or "static" in norms):
-        common.require_alike(target.about, about_input, "place", slack=0.6)
-    elif masked:
-        say("this is not the region of training, so its mask is not applied")
-    device = next(model.parameters()).device
-    absent = (target.never_seen if masked and same_region else torch.tensor(False)).to(device)
-    context = read_context(table, norms, device)
-    if context.parameters is not None:
-        context = context._replace(parameters=context.parameters.expand(count, -1))
-    return context, absent.expand(target.channels, *grid), checksums
 
 
 def given_latitudes(cfg: Settings, rows: int) -> Json:
@@ -2119,153 +1420,53 @@ def given_latitudes(cfg: Settings, rows: int) -> Json:
     coarse = rows // cfg.factor
     if degrees.shape not in ((coarse,), (rows,)) or not (abs(degrees) <= 90).all():
         raise InputError(f"latitudes must be {coarse} or {rows} values from -90 to 90, one a row")
-    return {"latitudes": row_latitudes(degrees, rows).tolist()}
+    return {"latitudes": common.row_latitudes(degrees, rows).tolist()}
 
 
-class Limits:
-    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
-
-    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
-        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
-        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
-            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
-        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
-        low = low.nan_to_num(-math.inf, neginf=-math.inf)
-        high = high.nan_to_num(math.inf, posinf=math.inf)
-        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
-        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
-        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
-        names = [channel.get("name") for channel in norm.about.get("channels", ())]
-        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
-        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
-        self.axis = -norm.mean.ndim
-
-    def clip(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
-
-    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
-
-        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
-            bounded = floor.isfinite()
-            room = (x - floor.where(bounded, 0)) * bounded
-            kept = room.where(room > trace, 0)
-            if means:  # the cells that have room pay for those that are raised
-                kept = kept.where(means(kept) > 0, room.clamp(min=0))
-                have = means(kept)
-                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
-            return (floor + kept).where((kept != room) & ~room.isnan(), x)
-
-        x = lift(x, self.low, self.trace) if self.has_low else x
-        x = -lift(-x, -self.high) if self.has_high and means else x
-        for least, most in self.extremes:
-            channels = list(x.split(1, self.axis))
-            span = channels[most] - channels[least]
-            widening = (lift(span, span.new_zeros(())) - span) / 2
-            channels[least] = channels[least] - widening
-            channels[most] = (channels[most] + widening).maximum(channels[least])
-            x = torch.cat(channels, self.axis)
-        return self.clip(x)
-
-
-def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
-    """(rows, 1), from the latitudes of those rows or of coarser ones."""
-    coarse = np.array(degrees, np.float64).ravel()
-    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
-    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
-    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
-
-
-def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
-    """The trained channels, at the place and the dates of the input that `given` describes."""
-    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
-    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
-    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
-        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
-    return about
-
-
-def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
-    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
-    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
-    if placed and circles_the_globe(trained) != circles_the_globe(given):
-        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
-
-
-def cell_areas(about: Json, device: torch.device) -> Tensor:
-    """The cosine of each row's latitude, or 1 if the description has none."""
-    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
-    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
-
-
-def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
-    """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
-
-    def means(x: Tensor) -> Tensor:
-        weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
-        return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
-
-    return means
-
-
-def in_turn(turn: int, members: int, count: int) -> int:
-    """The sample's number through all members. A field's members follow each other."""
-    row, member = divmod(turn, members)
-    return member * count + row
-
-
-class Sampler:
+class Sampler(common.Sampler):
     """Members for each coarse field of the input, or with none, unconditional samples."""
 
+    cfg: Settings
+
     def __init__(self, cfg: Settings, model: ConsistencyModel) -> None:
-        self.cfg = cfg
         self.model = model
         self.device = model.components.device
         norm = model.norms["data"]
+        self.limits = common.Limits(cfg.bounds, norm, self.device)
         if cfg.tile:
             model.unet.check_tiles(cfg.wraps)
-        self.count = cfg.length
-        self.checksums: list[int] = []
+        count = cfg.length
         grid = norm.grid
-        about_input = {}
+        given = None
         if cfg.input is not None:
-            self.input = Fields("input", cfg.input, cfg.ndim, norm.channels)
-            self.count = len(self.input)
-            grid = tuple(side * cfg.factor for side in self.input.grid)
-            about_input = self.input.description
+            given = self.input = Fields("input", cfg.input, cfg.ndim, norm.channels)
+            count = len(given)
+            grid = tuple(side * cfg.factor for side in given.grid)
         require(min(grid) > 1, f"the output would have the grid {grid}; raise factor")
-        self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
-        size = 64 * min(self.count, self.batch_size) * norm.channels * math.prod(grid)  # 8 copies
-        require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
-        self.context, absent, checksums = open_conditions(cfg, model, self.count, grid, about_input)
-        if cfg.input is not None:
-            if absent.any():
-                hide_unseen(self.input, norm, cfg.factor)
-            self.checksums = check_range(norm, self.input).checksums.tolist()
-        self.checksums += checksums
-        self.limits = Limits(cfg.bounds, norm, self.device)
-        self.description = describe_prediction(norm, grid, about_input)
+        batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
+        size = SAMPLER_COPIES * 8 * min(count, batch_size) * norm.channels * math.prod(grid)
+        common.require_memory(size, f"a batch of fields of {grid}", "factor or micro_batch")
+
+        shape = (count, *grid)
+        tied_by = ["static_channels"] if cfg.static_channels else []
+        self.context, absent, checksums = common.open_conditions(
+            cfg, model.cfg, model.norms, given, shape, tied_by, self.device
+        )
+        super().__init__(
+            cfg, norm, shape, given.description if given else {}, checksums, batch_size
+        )
         self.area = (~absent).double()
         self.sigma = cfg.sigma_max
-        if cfg.input is not None:
-            self.area = self.area * cell_areas(
-                given_latitudes(cfg, grid[-2]) or self.description, self.device
-            )
-            rows = common.spread_out(self.count, 256)
-            starts = range(0, len(rows), self.batch_size)
-            batches = (self.downscaler(rows[at : at + self.batch_size]).smooth for at in starts)
-            smooth = itertools.chain.from_iterable(batches)
-            self.sigma = choose_level(cfg, model.spectrum, smooth)
+        if given:
+            about = given_latitudes(cfg, grid[-2]) or self.description
+            self.area = self.area * common.cell_areas(about, self.device)
+            self.sigma = choose_level(cfg, model.spectrum, self.smooth_fields())
 
-        members = [cfg.members] if cfg.members else []
-        self.shape = (*members, self.count, norm.channels, *grid)
-        self.pieces = (cfg.members or 1) * self.count
-
-    def seed(self, sample: int) -> int:
-        """For the noise of a sample, counted through all members. Other inputs get other noise."""
-        checksums = [] if self.cfg.common_noise else self.checksums
-        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
-        return int(rng.integers(2**63))
+    def smooth_fields(self) -> Iterator[Tensor]:
+        """Interpolated and normalized, from all through the input."""
+        rows = common.spread_out(self.count, SPECTRUM_SAMPLES)
+        for at in range(0, len(rows), self.batch_size):
+            yield from self.downscaler(rows[at : at + self.batch_size]).smooth
 
     def downscaler(self, rows: list[int]) -> Downscaler:
         distinct, places = np.unique(rows, return_inverse=True)  # members share their start
@@ -2274,7 +1475,7 @@ class Sampler:
         return given.select(to_device(places, self.device))
 
     def denoise(self, x: Tensor, seeds: list[int], context: Context) -> Tensor:
-        """Each further pass adds a third of the last noise, or 1 (Song et al., algorithm 1)."""
+        """Each further pass has a third of the last σ, at most 1 (Song et al., algorithm 1)."""
         cfg = self.cfg
         sigma = self.sigma
         for step in range(cfg.sample_steps):
@@ -2283,33 +1484,24 @@ class Sampler:
             sigma = max(min(sigma / 3, 1.0), cfg.sigma_min)
         return x
 
-    def draw(self, pieces: range) -> Iterator[Block]:
-        """A piece is one member of one field."""
+    def draw_tile(self, rows: list[int], seeds: list[int], tile: list[range]) -> Tensor:
+        """The tile is the whole field, which the U-Net may split."""
         cfg = self.cfg
-        for first in pieces[:: self.batch_size]:
-            turns = range(first, min(first + self.batch_size, pieces.stop))
-            samples = [in_turn(turn, cfg.members or 1, self.count) for turn in turns]
-            rows = [sample % self.count for sample in samples]
-            seeds = [self.seed(sample) for sample in samples]
-            context = select_samples(self.context, rows)
-            if cfg.input is None:
-                start = torch.zeros(len(rows), *self.area.shape, device=self.device)
-                x = self.model.norms["data"].decode(self.denoise(start, seeds, context))
-                area = self.area
-                x = self.limits.apply(x)
-            else:
-                given = self.downscaler(rows)
-                x = given.norm.decode(self.denoise(given.start, seeds, context))
-                area = given.area
-                if cfg.conserve:
-                    x = given.conserve(given.clip(self.limits.clip(x)))
-                x = self.limits.apply(
-                    given.clip(x), block_means_of(area, cfg.factor) if cfg.conserve else None
-                )
-            require((x.isfinite() | (area == 0)).all(), "sampling diverged; try precision=fp32")
-            x = x.where(area > 0, math.nan)
-            for sample, field in zip(samples, x, strict=True):
-                yield sample, field, [0] * field.ndim
+        decode = self.model.norms["data"].decode
+        context = self.context.select(rows)
+        if cfg.input is None:
+            area = self.area
+            start = torch.zeros(len(rows), *area.shape, device=self.device)
+            x = self.limits.apply(decode(self.denoise(start, seeds, context)))
+        else:
+            given = self.downscaler(rows)
+            area = given.area
+            x = decode(self.denoise(given.start, seeds, context))
+            if cfg.conserve:
+                x = given.conserve(given.clip(self.limits.clip(x)))
+            x = self.limits.apply(given.clip(x), area if cfg.conserve else None, cfg.factor)
+        require((x.isfinite() | (area == 0)).all(), "sampling diverged; try precision=fp32")
+        return x.where(area > 0, math.nan)
 
 
 def averaged_model(saved: Checkpoint, device: str | torch.device) -> ConsistencyModel:
@@ -2321,95 +1513,28 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Consistency
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
+    return averaged_model(SCRIPT.load_checkpoint(path), device)
 
 
-def sampling_settings(cfg: Settings, model: ConsistencyModel) -> Settings:
-    trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
-    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
-    cfg.choose("bounds", model.cfg.bounds, "as in training")
-    return cfg
-
-
-@contextlib.contextmanager
-def as_a_library() -> Iterator[None]:
-    """Print nothing, and convolve as `predict` does. Both end with the block."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(common.QUIET.reset, common.QUIET.set(True))
-        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
-        yield
-
-
-def generate(model: ConsistencyModel, x: Values | None = None, **keys: Any) -> Values:
+def generate(model: ConsistencyModel, x: Values | None = None, **keys: object) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
-    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
-        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with as_a_library():
-        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
-        device = x.device if isinstance(x, Tensor) else "cpu"
-        y = torch.empty(0)
-        for sample, values, corner in sampler.draw(range(sampler.pieces)):
-            if not len(y):  # made from a block, so that it works inside torch.func.vmap
-                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
-            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
-            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
-    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
-
-
-def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
-    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
-    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
-    if job.rank > 0:
-        return dist.send_object_list(parcels, dst=0)
-    for rank in range(job.world_size):
-        if rank > 0:
-            dist.recv_object_list(parcels, src=rank)
-        for block in parcels[0]:
-            output.write(*block)
-    output.note_progress(done)
+    with common.as_a_library():
+        return Sampler(SCRIPT.generate_settings(x, keys, model.cfg), model).collect(like=x)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
-    stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(
-        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
-    )
+    """Write the prediction to `output`, or resume it."""
+    stop = common.StopRequest(cfg.max_minutes)
+    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
-    cfg = sampling_settings(cfg, model)
-    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
-    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
-    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
-    common.require_spared(path, sources, "the run's data or the input")
-    sampler = Sampler(cfg, model)
-    about = sampler.description | {"checkpoint": saved["path"]}
-    output = common.Output(path, sampler.shape, about, "predict")
-    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
-    work += [job.device.type, compute_dtype(cfg, job.device)]
-    with output, stop:
-        stop.listen()
-        done = common.on_first_rank(output.create, repr(work).encode())
-        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
-        stops = [False] * job.world_size
-        for start in common.progress_bar("predicting", rounds):
-            if any(stops):
-                common.on_first_rank(stop.mark, output.marker)
-                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
-            pieces = range(start, sampler.pieces)[: rounds.step]
-            each = math.ceil(len(pieces) / job.world_size)
-            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
-            if job.rank == 0:  # only after some work, or a job could requeue for ever
-                stop.marker = output.marker
-            dist.all_gather_object(stops, bool(stop))
-        stop.marker = None
-        common.on_first_rank(output.finish)
+    cfg = SCRIPT.predict_settings(cfg, model.cfg)
+    arithmetic = (job.device.type, compute_dtype(cfg, job.device))
+    Sampler(cfg, model).write(SCRIPT, saved, arithmetic, stop)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
+        command, cfg = SCRIPT.parse_command_line()
         job = join_job(cfg, training=command == "train")
         if command == "train":
             train(cfg, job)

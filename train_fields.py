@@ -17,19 +17,11 @@ import dataclasses
 import datetime
 import functools
 import inspect
-import importlib.util
 import itertools
 import math
 import os
-import re
-import shlex
-import signal
 import statistics
-import struct
-import sys
-import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
@@ -45,15 +37,14 @@ from torch.utils.checkpoint import checkpoint as recompute
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Cells, Checkpoint, Count, Crop, Decay, Few, FewOrZero
-from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
-from common import Parameters, Positive, Share, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
+from common import AUTO, Array, Cells, Checkpoint, Context, Count, Crop, Decay, Fields, InputError
+from common import Json, Mixture, Natural, NonNegative, Normalization, Norms, OneTo1024, OneTo65536
+from common import Positive, RunFolder, Share, Source, Split, Values, Widths, Wraps, ZeroTo1024
+from common import block_means, block_sums, cast_like, count_channels, divide, repeat_blocks
+from common import require, say, to_device
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
-Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
 Network = TypeVar("Network", bound=nn.Module)
-Values = TypeVar("Values", Array, Tensor)
 T = TypeVar("T")
 Criterion = Literal["auto", "MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "CRPS"]
 AdversarialCriterion = Literal["BCEWithLogitsLoss", "MSELoss", "L1Loss", "HuberLoss"]
@@ -61,50 +52,33 @@ Optimizer = Literal["AdamW", "Muon", "Adam", "NAdam", "RAdam", "Adamax", "RMSpro
 
 
 @dataclasses.dataclass
-class Settings(common.Checked):
+class Settings(common.PairSettings):
+    """The method's keys. Those of data and of a run are inherited, and --help lists them all."""
+
     # Data
-    train_data: Source | None = None  # the fields to predict: a path, glob, object or list
-    train_input: Source | None = None  # the fields to predict them from; null: their block means
-    valid_data: Source | None = None  # held-out targets, which pick best.pt
-    valid_input: Source | None = None  # their inputs
-    factor: Few = 1  # cells of the target along each side of a cell of the input
+    train_input: Source | None = None  # what train_data is predicted from; null: its block means
+    factor: OneTo1024 = 1  # cells of the target along each side of a cell of the input
     alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
-    train_parameters: Source | None = None  # numbers for each sample, (N, P): a .npy or a table
-    valid_parameters: Source | None = None  # those of valid_data
-    static: Source | None = None  # maps that never change, (C, *grid), or "coordinates"
-    ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
-    crop: Count | None = AUTO  # side of the target's random crops; null takes whole fields
     crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
-    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
     mixing: Share = AUTO  # of the samples, each mixed from three: for few, near-Gaussian fields
-    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
-    vectors: Vectors = ()  # the target's vectors, as their channels in axis order: [[0,1,2]]
-    input_vectors: Vectors | None = None  # the input's; null is the same as vectors
-    transform: Transforms = AUTO  # none or log: one, or one per channel
-    input_transform: Transforms = AUTO  # the same for the input
-    log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
-    input_epsilon: Epsilons = AUTO  # the input's; with an input_transform, auto is log_epsilon
-    bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
     input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
 
     # Model
-    widths: tuple[Many, ...] = AUTO  # channels at each level of the V-Net
-    blocks: Few = AUTO  # residual blocks at each level, on the way down and again on the way up
-    patch: Few = AUTO  # side of the patches that the V-Net takes as cells; 2 is 2^ndim times faster
+    widths: Widths = AUTO  # channels at each level of the V-Net
+    blocks: OneTo1024 = AUTO  # residual blocks at each level, on the way down and on the way up
+    patch: OneTo1024 = AUTO  # side of the patches that the V-Net takes as cells; larger is faster
     residual: bool | Literal["auto"] = "auto"  # add input to output; auto: where it is a good guess
-    static_channels: FewOrZero = AUTO  # learned maps, as of coasts; they tie the model to its grid
-    noise_channels: FewOrZero | None = AUTO  # of white noise, which makes an ensemble; 0 for none
-    noise_numbers: FewOrZero = AUTO  # random numbers that modulate a whole sample, as parameters do
+    static_channels: ZeroTo1024 = AUTO  # learned maps, as of coasts; they tie the model to its grid
+    noise_channels: ZeroTo1024 | None = AUTO  # of white noise, which makes an ensemble; 0 for none
+    noise_numbers: ZeroTo1024 = AUTO  # random numbers that each modulate a whole sample
     conserve: bool = AUTO  # give each block of the output its coarse mean; needs no train_input
     linear_path: bool = AUTO  # a regression on the whole input carries the mean and the trend
-    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
     criterion: Criterion = "auto"  # with noise CRPS, else MSELoss; L1Loss, SmoothL1Loss, HuberLoss
     eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
-    adv_widths: tuple[Many, ...] = (32, 64)  # channels of its layers, which each halve the grid
+    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # its layers' channels; each halves the grid
     adv_conditional: bool = True  # it also sees the interpolated input
     adv_criterion: AdversarialCriterion = "BCEWithLogitsLoss"  # or MSELoss, L1Loss, HuberLoss
     adv_weight: NonNegative = 1.0  # of the adversarial term, beside the content loss
@@ -114,10 +88,6 @@ class Settings(common.Checked):
     adv_start: Natural = 0  # steps of the content loss alone, before the discriminator joins
 
     # Optimization
-    steps: Count = AUTO  # length of the run in optimizer steps
-    samples: Count | None = None  # or its length in samples, such as 15Mi
-    batch_size: Count = AUTO  # samples in a step, over all ranks
-    micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Optimizer = "Muon"  # or AdamW, Adam, NAdam, RAdam, Adamax, RMSprop, SGD
     lr: Positive = AUTO  # peak learning rate
     schedule: Literal["linear", "plateau"] = "linear"  # a linear fall to 0, or cuts on a plateau
@@ -128,104 +98,43 @@ class Settings(common.Checked):
     weight_decay: NonNegative = AUTO  # as the optimizer defines it
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
-
-    # The run
-    run_dir: str = "runs/NAME"  # the run folder; NAME is the experiment
-    seed: Natural = 0  # decides the weights, the order of samples and all noise
-    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
-    compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
     activation_checkpointing: bool = False  # compute each block twice, to save memory
-    workers: Few = 1  # threads on each rank that read batches ahead
-    log_every: Count = 100  # steps between lines of metrics.jsonl
-    valid_every: Count = 500  # steps between validations
-    checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
-    snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
-    max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
-    accept_changed_data: bool = False  # resume even if the training data has other values now
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
 
     # Prediction
-    checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
-    input: Source | None = None  # the fields to predict from
-    parameters: Parameters | None = None  # a row for each sample of the output, or one list for all
-    output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
-    members: Count | None = None  # size of the ensemble; null draws one, with no member axis
-    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = 64  # side of the output's tiles; null is whole fields
     script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.widths, "widths is empty; give the channels, as in [32,64]")
-        if self.samples:
-            restored = "script" in self.given  # a run's own settings hold both
-            require(restored or "steps" not in self.given, "give steps or samples, not both")
-            if self.batch_size != AUTO:
-                self.steps = math.ceil(self.samples / self.batch_size)
-
     @property
     def noisy(self) -> bool:
-        return self.factor > 1 if self.noise_channels in (None, AUTO) else bool(self.noise_channels)
-
-    @property
-    def encodings(self) -> dict[str, tuple[Transforms, Epsilons, Vectors]]:
-        """Each ROLE is read from train_ROLE and valid_ROLE. Further ones come in `Batch.extra`."""
-        transform = self.transform if self.train_input is None else self.input_transform
-        epsilon = self.input_epsilon
-        if epsilon == AUTO and transform != AUTO:
-            epsilon = self.log_epsilon
-        vectors = self.vectors if self.input_vectors is None else self.input_vectors
-        return {
-            "data": (self.transform, self.log_epsilon, self.vectors),
-            "input": (transform, epsilon, vectors),
-        }
-
-    @property
-    def wraps(self) -> Wraps:
-        periodic = False if self.periodic == AUTO else self.periodic
-        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
+        if self.noise_channels in (None, AUTO):
+            return self.factor > 1
+        return bool(self.noise_channels)
 
 
-SCRIPT = Settings.script
-PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
-DATA_KEYS = ("train_data", "train_input")  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "input_transform", "log_epsilon")
-MODEL_KEYS += ("input_epsilon", "linear_path")
-MODEL_KEYS += ("vectors", "input_vectors", "factor", "alignment", "residual", "conserve")
-MODEL_KEYS += ("widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers")
+MODEL_KEYS = [*common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS]
+MODEL_KEYS += ["factor", "alignment", "residual", "conserve", "linear_path"]
+MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers"]
 DISCRIMINATOR_KEYS = ("adversarial", "adv_widths", "adv_conditional")
-RESUME_KEYS = ("optimizer", *DISCRIMINATOR_KEYS)  # nor these
-RETRAINABLE_KEYS = ("periodic",)  # of the model's, those that may differ under `init_from`
-TRANSFORM_KEYS = {
-    "data": ("transform", "log_epsilon"),
-    "input": ("input_transform", "input_epsilon"),
-}
-KEYS = list(Settings.__dataclass_fields__)
-# A half-finished prediction goes on only under the same values of these.
-SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
-DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
-FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
-HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
+SCRIPT = common.Script(
+    Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer", *DISCRIMINATOR_KEYS]
+)
+
+MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 HIGHEST_LR = 0.02  # that "auto" takes
-TREND_RATE = 50  # times lr: the share of the way to a child's own trends that a step takes
+TREND_RATE = 50  # under init_from, each step moves the trends a fraction 50 * lr towards a new fit
+TREND_DEGREE = 4  # the highest degree of a trend, which is a polynomial in the parameters
+TREND_TERMS = 40  # a degree above 1 is left out if it would take a trend past this many terms
+TREND_SAMPLES = 512  # to which the trends are fitted
+GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, are fitted
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
-DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
-COMPONENTS = {  # for each coordinate, the names of a vector's component along it
-    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
-    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
-}
-CGROUPS = Path("/proc/self/cgroup")
-CGROUP_ROOT = "/sys/fs/cgroup"
 FOLDS = 5  # of the training data, for the linear path
-CROP_TRIES = 100  # for one that is not all missing
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
-SCORED = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}  # by the CRPS
+CRPS_WEIGHTS = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}
 EMBEDDING = 64  # numbers that carry a sample's parameters to each block
 
 
@@ -266,10 +175,18 @@ class WrapAround(torch.autograd.Function):
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, **options: int) -> Tensor:
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
-    unsafe = x.is_cpu and min(x.shape[2:]) <= 4
+    needs_fp32 = x.is_cpu and min(x.shape[2:]) <= 4
     conv = F.conv2d if x.ndim == 4 else F.conv3d
-    with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        return conv(x.float() if unsafe else x, weight, bias, **options)
+    with torch.autocast("cpu", enabled=False) if needs_fp32 else contextlib.nullcontext():
+        return conv(x.float() if needs_fp32 else x, weight, bias, **options)
+
+
+def with_random_weights(network: Network, generator: torch.Generator) -> Network:
+    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
+    for weight in probe.parameters():
+        weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+    return probe
 
 
 def centre(x: Tensor, grid: Sequence[int]) -> Tensor:
@@ -297,7 +214,7 @@ class Level(nn.Module):
         self.recompute = cfg.activation_checkpointing
 
     def block(self, index: int, x: Tensor, wraps: Wraps, embedding: Tensor | None) -> Tensor:
-        pad = WrapAround.apply if self.training else WrapAround.forward  # which jvp can follow too
+        pad = WrapAround.apply if self.training else WrapAround.forward  # jvp needs the latter
         h = convolve(pad(x, wraps, 1) if any(wraps) else x, *self.gather[index].parameters())
         z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
         if embedding is not None:
@@ -386,42 +303,13 @@ def from_patches(x: Tensor, patch: int) -> Tensor:
     return x
 
 
-class Context(NamedTuple):
-    """What the network knows of some samples besides their fields, in normalized units."""
-
-    parameters: Tensor | None = None  # (B, P)
-    static: Tensor | None = None  # (maps, *grid), whole, and 0 where missing
-    places: Tensor | None = None  # (B, *sides): each cell's flat index in that grid; None is all
-
-    def maps(self, learned: Tensor | None, count: int) -> list[Tensor]:
-        """The `learned` maps and the static ones, each (count, maps, *sides)."""
-        whole = [x for x in (learned, self.static) if x is not None]
-        if self.places is None:
-            return [x.expand(count, *x.shape) for x in whole]
-        cells = [x.flatten(1).index_select(1, self.places.flatten()) for x in whole]
-        return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
-
-
-def count_channels(norms: Norms, role: str) -> int:
-    return norms[role].channels if role in norms else 0
-
-
-def select_samples(context: Context, rows: Sequence[int]) -> Context:
-    """The context of some of the samples, which may repeat."""
-
-    def select(x: Tensor | None) -> Tensor | None:
-        return None if x is None else x[to_device(rows, x.device)]
-
-    return Context(select(context.parameters), context.static, select(context.places))
-
-
 def polynomial_terms(parameters: Tensor) -> Tensor:
-    """(B, P) to (B, terms): products by rising degree, up to the fourth or about 40 terms."""
+    """(B, P) to (B, terms): 1, and then the products of parameters by rising degree."""
     count = parameters.shape[1]
     terms = [torch.ones_like(parameters[:, 0])]
     newest = [(0, terms[0])]  # of the last degree, each with the last parameter in it
-    for degree in range(1, 5):
-        if degree > 1 and len(terms) + sum(count - last for last, _ in newest) > 40:
+    for degree in range(1, TREND_DEGREE + 1):
+        if degree > 1 and len(terms) + sum(count - last for last, _ in newest) > TREND_TERMS:
             break
         newest = [(at, x * parameters[:, at]) for last, x in newest for at in range(last, count)]
         terms += [x for _, x in newest]
@@ -459,13 +347,16 @@ def fit_trend(parameters: Tensor, moments: Tensor) -> Tensor:
     moments = moments[present]
     terms = polynomial_terms(parameters[present].double())
     count, most = terms.shape
-    sizes = [math.comb(parameters.shape[1] + degree, degree) for degree in range(1, 5)]
-    sizes = [size for size in sizes if size <= min(most, count / 6)]
-    folds = torch.arange(count) * 4 // count  # in runs, as neighbours may be alike
+    sizes = [
+        math.comb(parameters.shape[1] + degree, degree) for degree in range(1, TREND_DEGREE + 1)
+    ]
+    sizes = [size for size in sizes if size <= min(most, count / 6)]  # 6 samples for each term
+    fold_count = 4
+    folds = torch.arange(count) * fold_count // count  # in runs, as neighbours may be alike
 
     def held_out_log_error(size: int) -> float:
         total = 0.0
-        for out in (folds == fold for fold in range(4)):
+        for out in (folds == fold for fold in range(fold_count)):
             found = terms[out, :size] @ fit_polynomials(terms[~out, :size], moments[~out])
             total += float(squared_misfits(found[:, :2], moments[out]).log().sum())
         return total / count
@@ -489,13 +380,17 @@ class Regression(nn.Module):
     does not. The network learns the rest (after Mardani et al., arXiv 2309.15214).
     """
 
+    POOLED_VALUES = 1024  # the input is averaged down to about this many
+    COMPONENTS = 192  # the principal components of those that are regressed on
+    RIDGES = (0.003, 0.03, 0.3, 3.0)
+
     def __init__(self, norms: Norms) -> None:
         super().__init__()
         given = norms["input"]
-        most = max(int((1024 / given.channels) ** (1 / len(given.grid))), 1)
-        self.pooled = [min(side, most) for side in given.grid]
+        side = max(int((self.POOLED_VALUES / given.channels) ** (1 / len(given.grid))), 1)
+        self.pooled = [min(each, side) for each in given.grid]
         features = given.channels * math.prod(self.pooled)
-        size = min(features, 192) + 1  # principal components, and the intercept
+        size = min(features, self.COMPONENTS) + 1  # with the intercept
         projection = torch.zeros(size, 1 + features + count_channels(norms, "parameters"))
         self.projection = nn.Parameter(projection, requires_grad=False)
         weights = torch.zeros(size, *norms["data"].never_seen.shape)
@@ -503,38 +398,39 @@ class Regression(nn.Module):
         self.held_out = weights[None][:0]  # the weights that are fitted without each fold
 
     def features(self, x: Tensor, parameters: Tensor | None) -> Tensor:
-        """(B, 1 + pooled cells + P). The parameters are scaled up, so the ridge spares them."""
+        """(B, 1 + pooled cells + P), from the normalized input."""
         columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
         if parameters is not None:
-            columns.append(10 * parameters.to(x.device))
+            columns.append(10 * parameters.to(x.device))  # scaled up, so that the ridge spares them
         return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
 
     def fit(self, features: Tensor, y: Tensor, folds: Tensor) -> None:
         """Each channel takes the ridge that does best on the folds that were held out."""
         x = features[:, 1:].double()
-        components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))[1][:, 1 - len(self.weights) :].T
+        _, components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
+        components = components[:, 1 - len(self.weights) :].T
         self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
         self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
         z = (features @ self.projection.T).double()
         y = y.nan_to_num().flatten(2).double()
         identity = torch.eye(z.shape[1], dtype=z.dtype)
+        in_fold = [folds == fold for fold in range(FOLDS)]
 
         def solve(rows: Tensor, channel: int, ridge: float) -> Tensor:
             normal = z[rows].T @ z[rows] + ridge * rows.sum() * identity
             return torch.linalg.solve(normal, z[rows].T @ y[rows, channel])
 
         def error(channel: int, ridge: float) -> float:
-            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in outs]
+            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in in_fold]
             return torch.cat(errors).square().sum().item()
 
-        outs = [folds == fold for fold in range(FOLDS)]
         self.held_out = self.weights.new_zeros(FOLDS, *self.weights.shape)
+        shape = self.weights[:, 0].shape
         for channel in range(y.shape[1]):
-            ridge = min((0.003, 0.03, 0.3, 3.0), key=functools.partial(error, channel))
-            for weights, out in zip(
-                [*self.held_out, self.weights], [*outs, folds < 0], strict=True
-            ):
-                weights[:, channel] = solve(~out, channel, ridge).view_as(weights[:, channel])
+            ridge = min(self.RIDGES, key=functools.partial(error, channel))
+            self.weights[:, channel] = solve(folds >= 0, channel, ridge).view(shape)
+            for fold, out in enumerate(in_fold):
+                self.held_out[fold, :, channel] = solve(~out, channel, ridge).view(shape)
 
     def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
         """(B, C, *sides), normalized. A training sample's guess is fitted without its `fold`."""
@@ -583,7 +479,7 @@ class Emulator(nn.Module):
     def fit_whitening(self, train_set: "Examples") -> None:
         """A smooth field's gradients are slight beside its values: give both unit variance."""
         moments = torch.zeros_like(self.whitening).double()
-        picks = common.spread_out(len(train_set), 32)
+        picks = common.spread_out(len(train_set), GUESS_SAMPLES)
         for pick in picks:
             z = to_patches(train_set.batch(None, [pick]).x, self.cfg.patch).flatten(0, -2).double()
             moments += z.T @ z / (len(z) * len(picks))
@@ -603,22 +499,22 @@ class Emulator(nn.Module):
         """Add input channel c to output channel c, in physical units, unless the mean is closer."""
         residual = self.cfg.residual
         wanted = self.norms["data"]
-        given = wanted if self.cfg.linear_path else self.norms["input"]
-        n = min(given.channels, wanted.channels)
-        std = wanted.std.where(wanted.std > 0, math.inf)
-        alike = given.log[:n] == wanted.log[:n]
         if self.cfg.linear_path:  # a line in logs is a poor guess of rain, so it is only an input
+            given = wanted
+            n = wanted.channels
             alike = ~wanted.log
-        require(
-            alike.all() or residual is not True or self.cfg.linear_path,
-            "residual=true needs equal transforms",
-        )
+        else:
+            given = self.norms["input"]
+            n = min(given.channels, wanted.channels)
+            alike = given.log[:n] == wanted.log[:n]
+            require(alike.all() or residual is not True, "residual=true needs equal transforms")
+        std = wanted.std.where(wanted.std > 0, math.inf)
         self.gain[:n].copy_(alike * given.std[:n] / std[:n])
         self.offset[:n].copy_(alike * (given.mean[:n] - wanted.mean[:n]) / std[:n])
 
         squares = self.gain.new_zeros(2, wanted.channels)  # of the guess's error, and of the mean's
         counts = self.gain.new_zeros(wanted.channels)
-        for pick in common.spread_out(len(train_set), 32):
+        for pick in common.spread_out(len(train_set), GUESS_SAMPLES):
             batch = train_set.batch(None, [pick])
             errors = torch.cat([batch.y - self.guess(batch.x, batch.y.shape[2:], None), batch.y])
             squares += errors.square().flatten(2).nansum(2)
@@ -641,7 +537,7 @@ class Emulator(nn.Module):
         useful = alike & (self.cfg.residual is not False)
         parameters = []
         moments = []  # for each sample and channel, the mean products of (x, 1, y)
-        for pick in common.spread_out(len(train_set), 512):
+        for pick in common.spread_out(len(train_set), TREND_SAMPLES):
             batch = train_set.batch(None, [pick])
             y = batch.y[0].cpu()
             x = centre(batch.x, y.shape[1:])[0].cpu()[channels] * useful
@@ -687,7 +583,7 @@ class Emulator(nn.Module):
             return self.gain, self.offset, self.scale
         with torch.autocast(parameters.device.type, enabled=False):
             trends = torch.tensordot(polynomial_terms(parameters), self.trends, 1)
-        return trends[:, 0], trends[:, 1], trends[:, 2].clamp(-8, 3).exp()
+        return trends[:, 0], trends[:, 1], trends[:, 2].clamp(-8, 3).exp()  # so none runs away
 
     def guess(self, x: Tensor, grid: Sequence[int], parameters: Tensor | None) -> Tensor:
         gain, offset, _ = self.trend(parameters)
@@ -717,10 +613,8 @@ class Emulator(nn.Module):
         """Refuse a changed network that its tiles would not reproduce, unless there are none."""
         fix = "Give no convolution padding, and normalize each cell alone. For a kernel of side "
         fix += "2n + 1, first pad with WrapAround.apply(x, wraps, n), and count n in margin()"
-        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
         generator = torch.Generator().manual_seed(0)
-        for weight in probe.parameters():  # a new network's head is 0, and would hide all
-            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+        probe = with_random_weights(self, generator)
         count = count_channels(self.norms, "parameters")
         parameters = torch.full((1, count), 0.1) if count else None
         static = torch.ones(self.norms["static"].channels, 1) if "static" in self.norms else None
@@ -807,52 +701,6 @@ def noise_like(x: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
     return torch.stack([torch.randn(x.shape[1:], generator=g, device=x.device) for g in streams])
 
 
-def beside(x: Tensor, statistic: Tensor) -> Tensor:
-    """A statistic of the normalization, on the device of `x` and in its precision."""
-    dtype = x.dtype if statistic.is_floating_point() else None
-    return statistic.to(x.device, dtype, non_blocking=True)
-
-
-def log_floor(norm: Normalization) -> Tensor:
-    """What a log variable is scaled about: 0 for rain, but -log_epsilon for an overdensity."""
-    signed = norm.log & (norm.minimum < -1e-3 * norm.epsilon)
-    return (-(1 - 1e-6) * norm.epsilon).where(signed, 0)
-
-
-def physical_unit(norm: Normalization) -> Tensor:
-    """One normalized unit in physical ones. For a log variable that is at its typical mean."""
-    typical = (norm.log * (norm.mean + norm.std**2 / 2)).exp()
-    return (typical * norm.std).where(norm.std > 0, math.inf)  # a constant counts for nothing
-
-
-def decode_safely(norm: Normalization, x: Tensor) -> Tensor:
-    """For a loss: a log variable stops at 100 times its maximum, long before it overflows."""
-    ceiling = norm.encode(norm.maximum) + math.log(100) / norm.std.clamp(min=1e-30)
-    return norm.decode(x.minimum(beside(x, ceiling.where(norm.log, math.inf))))
-
-
-def divide(a: Tensor, b: Tensor) -> Tensor:
-    """0 where `b` is 0."""
-    return a / b.where(b != 0, math.inf)
-
-
-def block_sums(x: Tensor, factor: int) -> Tensor:
-    """(B, C, *grid) to (B, C, *grid / factor). The last block along an axis may be short."""
-    pool = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
-    return pool(x, [min(factor, side) for side in x.shape[2:]], ceil_mode=True, divisor_override=1)
-
-
-def block_means(x: Tensor, area: Tensor, factor: int) -> Tensor:
-    """Weighted by each cell's `area`, and 0 where a block has none."""
-    return divide(block_sums(x * area, factor), block_sums(area, factor))
-
-
-def repeat_blocks(y: Tensor, factor: int) -> Tensor:
-    for axis in range(2, y.ndim):
-        y = y.repeat_interleave(factor, axis)
-    return y
-
-
 def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
     """What there is to compare in fields (M, B, C, *grid), each as (M, B, values).
 
@@ -869,8 +717,8 @@ def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
 
 def conserve_blocks(x: Tensor, y: Tensor, area: Tensor, factor: int, norm: Normalization) -> Tensor:
     """Give `x` the block means `y`: by scaling a log variable, and by shifting any other."""
-    log = beside(x, norm.log)
-    floor = beside(x, log_floor(norm))
+    log = cast_like(norm.log, x)
+    floor = cast_like(norm.log_floor, x)
     x = x - floor
     y = y - floor * (block_sums(area, factor) > 0)
     means = block_means(x, area, factor)
@@ -887,14 +735,17 @@ def conserved(
     """Normalized `fake`, with the block means that `real` has in physical units."""
     truth = norm.decode(real)
     means = block_means(truth, known, cfg.factor)
-    fixed = conserve_blocks(decode_safely(norm, fake), means, known, cfg.factor, norm)
+    fixed = conserve_blocks(norm.decode_capped(fake), means, known, cfg.factor, norm)
     return norm.encode(fixed.where(known > 0, truth))
 
 
 def censored(cfg: Settings, norm: Normalization, fake: Tensor, real: Tensor) -> Tensor:
-    """Where the truth is at a bound, anything beyond it is right too. So dry cells come out 0."""
+    """Where the truth is exactly at a bound, a prediction beyond that bound counts as right.
+
+    It will be clipped to the bound, so dry cells come out exactly 0.
+    """
     bounds = torch.tensor(np.array(cfg.bounds, float)).view(-1, 2).T.view(2, -1, *[1] * cfg.ndim)
-    low, high = beside(fake, norm.encode(bounds))  # NaN where there is none
+    low, high = cast_like(norm.encode(bounds), fake)  # NaN where there is none
     fake = low.where((real <= low + 1e-6) & (fake < low), fake)
     return high.where((real >= high - 1e-6) & (fake > high), fake)
 
@@ -947,7 +798,7 @@ def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Te
         pairs = noise_like(noise.new_empty(count, 2, cfg.noise_numbers), streams)
         draws = torch.cat(pairs.unbind(1))
     x = torch.cat([batch.x, torch.cat([given, other], dim=1)])
-    context = select_samples(batch.context, [*range(count)] * 2)
+    context = batch.context.select([*range(count)] * 2)
     return networks.forward(x, batch.wraps, context, draws).split(count)
 
 
@@ -961,12 +812,12 @@ def crps(
     """
     views = [fields - guess]
     if norm.has_log:
-        physical = decode_safely(norm, fields) - decode_safely(norm, guess)
-        views.append(physical / beside(fields, physical_unit(norm)))
+        physical = norm.decode_capped(fields) - norm.decode_capped(guess)
+        views.append(physical / cast_like(norm.physical_unit, fields))
     total = fields.new_zeros(())
     for view in views:
         for name, (a, b, y) in summaries(view / scale, known).items():
-            total = total + SCORED[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
+            total = total + CRPS_WEIGHTS[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
     return total / len(views)
 
 
@@ -1029,25 +880,25 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
     if discriminator is None or discriminate is None:
         return {"loss": content(fakes)}
 
-    def shown(field: Tensor) -> Tensor:
+    def discriminator_input(field: Tensor) -> Tensor:
         """Beside the input, the discriminator gets the detail that is new, at unit scale."""
         if not cfg.adv_conditional:
             return field * known
         return torch.cat([(field - guess) / scale * known, given], dim=1)
 
-    def against(scores: Tensor, label: float) -> Tensor:
+    def label_loss(scores: Tensor, label: float) -> Tensor:
         criterion = getattr(nn, cfg.adv_criterion)(reduction="none")
         return criterion(scores, torch.full_like(scores, label)).flatten(1).mean(1)
 
     fakes, adversarial = Fork.apply(fakes, cfg.adv_weight, cfg.adv_balance)
-    fake = shown(adversarial[:, 0])
+    fake = discriminator_input(adversarial[:, 0])
     frozen = {name: weight.detach() for name, weight in discriminator.named_parameters()}
-    on_real, on_fake = discriminate(torch.cat([shown(real), fake.detach()])).chunk(2)
+    on_real, on_fake = discriminate(torch.cat([discriminator_input(real), fake.detach()])).chunk(2)
     return {
         "loss": content(fakes),
-        "adv_generator": against(torch.func.functional_call(discriminator, frozen, fake), 1),
-        "adv_real": against(on_real, 1),
-        "adv_fake": against(on_fake, 0),
+        "adv_generator": label_loss(torch.func.functional_call(discriminator, frozen, fake), 1),
+        "adv_real": label_loss(on_real, 1),
+        "adv_fake": label_loss(on_fake, 0),
     }
 
 
@@ -1061,47 +912,21 @@ class Job(NamedTuple):
     world_size: int
     device: torch.device
 
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
+    def share(self, count: int, size: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `size`."""
         mine = range(self.rank, count, self.world_size)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
-
-
-def require_memory(size: float, what: str, keys: str) -> None:
-    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
-    for line in lines:
-        _, controller, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
-        for folder in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
-                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
-    if size > min(limits):
-        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+        return [mine[start : start + size] for start in range(0, len(mine), size)]
 
 
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
-    needed = ranks * (1 + cfg.workers) if gpus else ranks
-    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
-        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
     if not gpus and cfg.device != "cuda":
-        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
-            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
         return torch.device("cpu")
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
-        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
-        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    torch.cuda.set_device(device)
     return device
 
 
@@ -1116,11 +941,13 @@ def join_job(cfg: Settings, training: bool) -> Job:
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
         store: dist.Store = dist.HashStore()
-        rank, size = 0, 1
+        rank = 0
+        size = 1
         if dist.is_torchelastic_launched():
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
-            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+            restarts = (store.add("arrivals", 1) - 1) // size
+            store = dist.PrefixStore(f"start {restarts}", store)
         gpu = device if training and device.type == "cuda" else None
         backend = "nccl" if gpu else "gloo"
         dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
@@ -1203,7 +1030,9 @@ class Muon(torch.optim.AdamW):
         for pairs in by_shape.values():
             weights, nesterov_directions = zip(*pairs, strict=True)
             updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            size = 0.2 * math.sqrt(
+                max(updates.shape[1:])
+            )  # for an RMS of 0.2, as AdamW's steps have
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
@@ -1215,7 +1044,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
-    for _ in range(5):
+    for _ in range(5):  # the coefficients are Jordan's, as in torch.optim.Muon
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
@@ -1268,94 +1097,24 @@ class Progress:
     cuts: int = 0  # of the learning rate
     fitted_trends: Tensor | None = None  # under `init_from`: where the model's trends are heading
 
+    def remaining_steps(self, cfg: Settings) -> range:
+        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        if not cfg.samples:
+            return range(self.step, cfg.steps)
+        left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
+        return range(cfg.steps - left, cfg.steps)
+
+    def pop_losses(self) -> dict[str, float]:
+        """Their means since the log's last line."""
+        means = {name: statistics.fmean(values) for name, values in self.losses.items()}
+        self.losses.clear()
+        return means
+
     def watch_for_plateau(self, cfg: Settings, valid_loss: float) -> None:
         self.stale = 0 if valid_loss < self.best else self.stale + 1
         if cfg.schedule == "plateau" and self.stale > cfg.plateau_patience:
             self.stale = 0
             self.cuts += 1
-
-
-class StopRequest(contextlib.ExitStack):
-    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
-
-    def __init__(self, max_minutes: float | None) -> None:
-        super().__init__()
-        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
-        self.signal = ""
-        self.marker: Path | None = None  # if set, a signal is noted there at once
-
-    def __bool__(self) -> bool:
-        return bool(self.signal) or time.monotonic() > self.deadline
-
-    def listen(self) -> None:
-        with contextlib.suppress(ValueError):  # only the main thread gets signals
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-                previous = signal.signal(number, self.note)
-                self.callback(signal.signal, number, previous or signal.SIG_DFL)
-
-    def note(self, number: int, _: object) -> None:
-        self.signal = self.signal or signal.Signals(number).name
-        if self.marker:
-            self.mark(self.marker)
-
-    def mark(self, path: Path) -> None:
-        """Tell a job script that the work is saved but unfinished, and why."""
-        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
-
-
-def to_png(panels: Sequence[Tensor]) -> bytes:
-    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
-    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
-    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
-    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
-    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
-    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
-    png = b"\x89PNG\r\n\x1a\n"
-    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
-        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    return png
-
-
-class Trackers:
-    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
-
-    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
-        self.board = self.wandb = None
-        self.pictures = folder.path / "pictures"
-        if "tensorboard" in cfg.trackers and job.rank == 0:
-            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
-            self.board = folder.enter_context(board)
-        if "wandb" in cfg.trackers and job.rank == 0:
-            if not (identity := folder.path / "wandb_id").exists():
-                common.write_atomically(identity, os.urandom(16).hex().encode())
-            name = folder.path.resolve().name
-            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
-            wandb = importlib.import_module("wandb")
-            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
-            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
-            self.wandb = folder.enter_context(run)
-
-    def log(self, step: int, line: dict[str, float]) -> None:
-        if self.board and line:
-            for name, value in line.items():
-                self.board.add_scalar(name, value, step)
-            self.board.flush()  # or a kill would lose points from before the checkpoint
-        if self.wandb and line:
-            self.wandb.log({"step": step} | line)
-
-    def show(self, step: int, panels: Sequence[Tensor]) -> None:
-        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
-        path = self.pictures / f"{step:07d}.png"
-        self.pictures.mkdir(exist_ok=True)
-        common.write_atomically(path, png := to_png(panels))
-        if self.board:
-            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
-            summary.value.add(tag="validation").image.encoded_image_string = png
-            self.board.file_writer.add_summary(summary, step)
-        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
-            image = importlib.import_module("wandb").Image(str(path))
-            self.wandb.log({"step": step, "validation": image})
 
 
 def seed_torch(cfg: Settings, job: Job, step: int) -> None:
@@ -1388,23 +1147,26 @@ def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str,
 class DivergenceCheck:
     """A finite gradient can still wreck the weights, so they are tried before they are saved."""
 
-    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
-        self.trial = trial
+    def __init__(self, trainer: "Trainer", data: "Examples", step: int, folder: RunFolder) -> None:
+        self.trial = functools.partial(
+            mean_losses, trainer.cfg, trainer.job, trainer.local_losses, data, step
+        )
         self.folder = folder
-        self.first_loss = sum(trial().values())
+        self.first_loss = sum(self.trial().values())
         self.first_step = folder.saved_step
         self.failures = 0  # in a row
 
     def passes(self, step: int, last_chance: bool) -> bool:
         loss = sum(self.trial().values())
-        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
-        self.failures = self.failures + 1 if diverged else 0
-        if diverged:
-            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
-            if last_chance or self.failures == MAX_BAD_STEPS:
-                self.give_up(f"{cause} at step {step}")
-            say(f"step {step}: not saved, as {cause}")  # it may yet recover
-        return not diverged
+        if abs(loss) < DIVERGED * max(1, abs(self.first_loss)):
+            self.failures = 0
+            return True
+        self.failures += 1
+        cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+        if last_chance or self.failures == MAX_BAD_STEPS:
+            self.give_up(f"{cause} at step {step}")
+        say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return False
 
     def give_up(self, cause: str) -> NoReturn:
         kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
@@ -1432,92 +1194,10 @@ def mean_losses(
     return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
 
 
-def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
-    """The means since the log's last line, from when the time is counted too."""
-    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
-    seconds = time.monotonic() - since
-    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
-    line["data_wait_share"] = sum(waits) / seconds
-    progress.losses.clear()
-    waits.clear()
-    return line
-
-
-def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
-    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
-    fix = "restore it or use a new run_dir"
-    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
-        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
-    for name in cfg.trackers:
-        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
-    parent = {}
-    if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
-        before = common.restore(Settings, parent["config"]).values()
-        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
-        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
-        for key in MODEL_KEYS:
-            cfg.choose(key, before[key], "as in init_from")
-    return cfg, saved, parent
-
-
-def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
-        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
-
-
-def inherit_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    """For `init_from`. New layers stay as they are, and new inputs get weights of 0."""
-    state = network.state_dict()
-    for name, old in weights.items():
-        own = state.get(name, old)
-        if own.ndim == 2 and len(own) == len(old) and own.shape[1] > old.shape[1]:
-            state[name] = F.pad(old, (0, own.shape[1] - old.shape[1]))
-        elif own.shape == old.shape or name not in ("static", "trends"):  # of another data set
-            state[name] = old
-    load_weights(network, state)
-
-
-def build_networks(
-    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
-) -> tuple[Emulator, Discriminator | None]:
-    kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
-    with torch.device("meta"):  # count the weights before any is allocated
-        size = sum(x.nbytes for kind in kinds for x in kind(cfg, train_set.norms).parameters())
-    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
-    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    require_memory(held * train_set.batch(0, [0]).x.nbytes, "the data", "batch_size or crop")
-    torch.manual_seed(cfg.seed)
-    model = Emulator(cfg, train_set.norms).to(job.device)
-    discriminator = Discriminator(cfg, train_set.norms).to(job.device) if cfg.adversarial else None
-    model.check_tiles(cfg.tile)
-    if saved:
-        load_weights(model, saved["model"])
-    elif parent:
-        inherit_weights(model, parent["ema"])
-        model.zero_new_inputs(train_set, common.norms_in(parent)["input"])
-    else:
-        model.fit_whitening(train_set)
-        model.fit_guess(train_set)
-        if "parameters" in train_set.norms:
-            model.fit_trends(train_set)
-        if model.regression and train_set.regression:
-            model.regression.load_state_dict(train_set.regression.state_dict())
-    if discriminator and (earlier := saved or parent):
-        before = common.restore(Settings, earlier["config"]).values(DISCRIMINATOR_KEYS)
-        if before == cfg.values(DISCRIMINATOR_KEYS):
-            load_weights(discriminator, earlier["discriminator"])
-    if not (any(cfg.wraps) or "static" in train_set.norms or cfg.static_channels):
-        say("the network cannot tell where a cell is; if edges or places matter, set static")
-    say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {train_set.shuffler.size}")
-    if cfg.factor > 1:
-        say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
-    return model, discriminator
+def micro_batches(cfg: Settings, job: Job, data: "Examples", step: int) -> list[Batch]:
+    """This rank's part of a step's global batch."""
+    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+    return [data.batch(step, piece) for piece in pieces]
 
 
 def validate(cfg: Settings, job: Job, networks: Networks, valid_set: "Examples") -> Json:
@@ -1529,259 +1209,240 @@ def illustrate(cfg: Settings, model: Emulator, valid_set: "Examples") -> list[Te
     """The first channel of one sample's input, of its truth and of a member."""
     batch = valid_set.batch(None, [0])
     with autocast(cfg, batch.x.device):
-        member = draw_members(cfg, Networks(model, model), batch)[0].where(
-            ~batch.y.isnan(), math.nan
-        )
+        member = draw_members(cfg, Networks(model, model), batch)[0]
+    member = member.where(~batch.y.isnan(), math.nan)
     return [x[0, 0] for x in (centre(batch.x, batch.y.shape[2:]), batch.y, member)]
+
+
+class Trainer:
+    """All that a step changes: the weights under DDP, the optimizer, the EMA and the progress."""
+
+    def __init__(
+        self,
+        cfg: Settings,
+        job: Job,
+        model: Emulator,
+        discriminator: Discriminator | None,
+        saved: Checkpoint,
+    ) -> None:
+        self.cfg = cfg
+        self.job = job
+        self.model = model
+        self.discriminator = discriminator
+        self.ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
+        self.optimizer = make_optimizer(cfg, model, discriminator)
+        self.adversary: Discriminator | None = None  # the discriminator, once it has joined
+        fp16 = compute_dtype(cfg, job.device) == torch.float16
+        self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
+        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.names = [name for name, _ in model.named_parameters()]
+        self.progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            self.optimizer.load_state_dict(
+                self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            )
+            self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
+            self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
+            self.ema.num_updates = saved["ema_updates"]
+
+    def state_dict(self) -> Checkpoint:
+        averages = dict(zip(self.names, self.ema.shadow_params, strict=True))
+        return dataclasses.asdict(self.progress) | {
+            "model": self.model.state_dict(),
+            "ema": self.model.state_dict() | averages,
+            "ema_updates": self.ema.num_updates,
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+            "discriminator": self.discriminator.state_dict() if self.discriminator else {},
+        }
+
+    def local_losses(self, batch: Batch) -> Losses:
+        """Not through DDP, so not for training."""
+        networks = Networks(self.model, self.model, self.discriminator, self.discriminator)
+        return field_losses(self.cfg, networks, batch)
+
+    def backward(self, batches: list[Batch]) -> Losses:
+        """Accumulate and clip the gradients. Return this rank's share of each metric."""
+        cfg = self.cfg
+        job = self.job
+        networks = Networks(self.model, self.ddps[0], self.adversary, self.ddps[-1])
+        totals: Losses = {}
+        for batch in batches:
+            with contextlib.ExitStack() as accumulating:
+                if batch is not batches[-1] or job.world_size == 1:
+                    for ddp in self.ddps:
+                        accumulating.enter_context(ddp.no_sync())
+                with autocast(cfg, job.device):
+                    losses = field_losses(cfg, networks, batch)
+                means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                self.scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+            for name, mean in zip(losses, means.detach(), strict=True):
+                totals[name] = totals.get(name, 0) + mean
+        self.scaler.unscale_(self.optimizer)
+        limit = cfg.grad_clip or math.inf
+        totals["grad_norm"] = clip_grad_norm_(self.model.parameters(), limit) / job.world_size
+        if self.adversary:
+            norm = clip_grad_norm_(self.adversary.parameters(), limit)
+            totals["adv_grad_norm"] = norm / job.world_size
+        return totals
+
+    def step(self, batches: list[Batch], schedule_step: int, stop: object = False) -> bool:
+        """Train on one step's micro-batches. Return whether `stop` is true on any rank."""
+        cfg = self.cfg
+        progress = self.progress
+        seed_torch(cfg, self.job, progress.step + 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * schedule(cfg, schedule_step, progress.cuts)
+        if progress.step >= cfg.adv_start:
+            self.adversary = self.discriminator
+        metrics, stopping = all_reduce_metrics(self.job, self.backward(batches), bool(stop))
+        progress.step += 1
+        progress.samples_seen += cfg.batch_size
+        if math.isfinite(sum(metrics.values())):
+            self.scaler.step(self.optimizer)
+            if progress.fitted_trends is not None:
+                share = min(TREND_RATE * self.optimizer.param_groups[0]["lr"], 1)
+                self.model.trends.lerp_(to_device(progress.fitted_trends, self.job.device), share)
+            self.ema.update()
+            if self.adversary:
+                self.adversary.iterate()
+            progress.bad_steps = 0
+            for name, value in metrics.items():
+                progress.losses.setdefault(name, []).append(value)
+        else:
+            progress.bad_steps += 1
+            say(f"step {progress.step}: skipped, as the gradient is not finite")
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return stopping
+
+    def validate(self, valid_set: "Examples", folder: RunFolder) -> Json:
+        """Score the averaged weights, and draw a picture."""
+        networks = Networks(self.model, self.model, self.adversary, self.adversary)
+        with (
+            self.ema.average_parameters(),
+            evaluating(self.cfg, self.job, self.model, self.adversary),
+        ):
+            scores = validate(self.cfg, self.job, networks, valid_set)
+            if self.job.rank == 0:
+                folder.show(self.progress.step, illustrate(self.cfg, self.model, valid_set))
+        self.progress.watch_for_plateau(self.cfg, scores["valid_loss"])
+        return scores
+
+    def rescore_best(self, valid_set: "Examples", path: Path) -> None:
+        """The validation data may have changed since best.pt was saved."""
+        best = SCRIPT.load_checkpoint(path)
+        if self.cfg.schedule == "plateau" and best["step"] > self.progress.step:
+            return  # a score from beyond the checkpoint would move the cuts
+        model = averaged_model(best, self.job.device)
+        with evaluating(self.cfg, self.job):
+            scores = validate(self.cfg, self.job, Networks(model, model), valid_set)
+        self.progress.best = scores["valid_loss"]
+
+    def announce(self, steps: range) -> None:
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        dtype = compute_dtype(self.cfg, self.job.device)
+        say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
+        step = self.progress.step
+        say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
+
+
+def build_trainer(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> Trainer:
+    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
+    with torch.device("meta"):  # count the weights before any is allocated
+        empty = [kind(cfg, train_set.norms) for kind in kinds]
+    common.require_memory_to_train(cfg, empty, train_set.batch(0, [0]).x.nbytes)
+    torch.manual_seed(cfg.seed)
+    model = Emulator(cfg, train_set.norms).to(job.device)
+    discriminator = Discriminator(cfg, train_set.norms).to(job.device) if cfg.adversarial else None
+    model.check_tiles(cfg.tile)
+    if saved:
+        common.load_weights(model, saved["model"])
+    elif parent:
+        common.inherit_weights(model, parent["ema"], own=["static", "trends"])
+        model.zero_new_inputs(train_set, common.norms_in(parent)["input"])
+    else:
+        model.fit_whitening(train_set)
+        model.fit_guess(train_set)
+        if "parameters" in train_set.norms:
+            model.fit_trends(train_set)
+        if model.regression and train_set.regression:
+            model.regression.load_state_dict(train_set.regression.state_dict())
+    if discriminator and (earlier := saved or parent):
+        before = common.restore(Settings, earlier["config"]).values(DISCRIMINATOR_KEYS)
+        if before == cfg.values(DISCRIMINATOR_KEYS):
+            common.load_weights(discriminator, earlier["discriminator"])
+    if not (any(cfg.wraps) or "static" in train_set.norms or cfg.static_channels):
+        say("the network cannot tell where a cell is; if edges or places matter, set static")
+    say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {train_set.shuffler.size}")
+    if cfg.factor > 1:
+        say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
+    trainer = Trainer(cfg, job, model, discriminator, saved)
+    if parent and "parameters" in train_set.norms:
+        trainer.progress.fitted_trends = model.inherit_trends(
+            train_set, averaged_model(parent, "cpu")
+        )
+    return trainer
 
 
 def train(cfg: Settings, job: Job) -> None:
     """Start the run in `run_dir`, or resume it."""
-    stop = StopRequest(cfg.max_minutes)
-    with common.RunFolder(cfg.run_dir) as folder, stop:
-        cfg, saved, parent = open_run(cfg, job, folder.latest)
+    with RunFolder(cfg.run_dir) as folder, common.StopRequest(cfg.max_minutes) as stop:
+        cfg, saved, parent = SCRIPT.open_run(cfg)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
-        model, discriminator = build_networks(cfg, job, train_set, saved, parent)
-        progress = common.restore(Progress, saved)
-        if parent and "parameters" in train_set.norms:
-            progress.fitted_trends = model.inherit_trends(train_set, averaged_model(parent, "cpu"))
-        if progress.fitted_trends is not None:
-            progress.fitted_trends = progress.fitted_trends.to(job.device)
-        ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
-        optimizer = make_optimizer(cfg, model, discriminator)
-        dtype = compute_dtype(cfg, job.device)
-        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
-        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-        names = [name for name, _ in model.named_parameters()]
-        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-            ema.num_updates = saved["ema_updates"]
-        del saved, parent
-
-        def training_state() -> Checkpoint:
-            return dataclasses.asdict(progress) | {
-                "model": model.state_dict(),
-                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-                "discriminator": discriminator.state_dict() if discriminator else {},
-            }
-
-        def read_batches(step: int) -> list[Batch]:
-            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-            return [train_set.batch(step, piece) for piece in pieces]
-
-        steps = range(progress.step, cfg.steps)  # on the schedule
-        if cfg.samples:  # batch_size may have changed along the way
-            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
-            steps = range(cfg.steps - left, cfg.steps)
+        trainer = build_trainer(cfg, job, train_set, saved, parent)
+        del saved, parent  # to free their memory
+        progress = trainer.progress
+        steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        weights = sum(weight.numel() for weight in model.parameters())
-        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
-        verb = "resuming" if progress.step else "starting"
-        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
-        trackers = Trackers(cfg, job, folder)
-        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            earlier = common.load_checkpoint(best, SCRIPT, PROGRAM)
-            if cfg.schedule != "plateau" or earlier["step"] <= progress.step:  # or cuts would move
-                averaged = averaged_model(earlier, job.device)
-                with evaluating(cfg, job):
-                    scores = validate(cfg, job, Networks(averaged, averaged), valid_set)
-                progress.best = scores["valid_loss"]
-        unwrapped = Networks(model, model, discriminator, discriminator)
-        trial_losses = functools.partial(field_losses, cfg, unwrapped)
-        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
-        divergence = DivergenceCheck(trial, folder)
-        reader = common.prefetch(read_batches, steps, cfg.workers)
-        bar = common.progress_bar("training", steps, progress.step)
-        waits = []
-        since = time.monotonic()
+        trainer.announce(steps)
+        folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
+        if valid_set and folder.best.exists():
+            trainer.rescore_best(valid_set, folder.best)
+        divergence = DivergenceCheck(trainer, train_set, steps[0], folder)
+        read = functools.partial(micro_batches, cfg, job, train_set)
+        reader = common.BatchReader(cfg, read, steps, progress.step)
         stop.listen()
 
-        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
-            waits.append(waited)
-            seed_torch(cfg, job, progress.step + 1)
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * schedule(cfg, schedule_step, progress.cuts)
-            adversary = discriminator if progress.step >= cfg.adv_start else None
-            networks = Networks(model, ddps[0], adversary, ddps[-1])
-            totals: Losses = {}
-            for batch in batches:
-                sync_gradients = batch is batches[-1] and job.world_size > 1
-                with contextlib.ExitStack() as accumulating:
-                    if not sync_gradients:
-                        for ddp in ddps:
-                            accumulating.enter_context(ddp.no_sync())
-                    with autocast(cfg, job.device):
-                        losses = field_losses(cfg, networks, batch)
-                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
-                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
-                for name, mean in zip(losses, means.detach(), strict=True):
-                    totals[name] = totals.get(name, 0) + mean
-            scaler.unscale_(optimizer)
-            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-            totals["grad_norm"] = grad_norm / job.world_size
-            if adversary:
-                grad_norm = clip_grad_norm_(adversary.parameters(), cfg.grad_clip or math.inf)
-                totals["adv_grad_norm"] = grad_norm / job.world_size
-
-            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
-            step = progress.step = progress.step + 1
-            progress.samples_seen += cfg.batch_size
-            if math.isfinite(sum(metrics.values())):
-                scaler.step(optimizer)
-                if progress.fitted_trends is not None:
-                    share = min(TREND_RATE * optimizer.param_groups[0]["lr"], 1)
-                    model.trends.lerp_(progress.fitted_trends, share)
-                ema.update()
-                if adversary:
-                    adversary.iterate()
-                progress.bad_steps = 0
-                for name, value in metrics.items():
-                    progress.losses.setdefault(name, []).append(value)
-            else:
-                progress.bad_steps += 1
-                say(f"step {step}: skipped, as the gradient is not finite")
-                if progress.bad_steps >= MAX_BAD_STEPS:
-                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
-            scaler.update()
-            optimizer.zero_grad()
-
+        for schedule_step, batches in reader:
+            stopping = trainer.step(batches, schedule_step, stop)
+            if progress.bad_steps >= MAX_BAD_STEPS:
+                divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
+            step = progress.step
             last = schedule_step == steps[-1]
+
             line = {}
             if step % cfg.log_every == 0 or last:
-                line = summarize(cfg, progress, waits, since)
-                line["lr"] = optimizer.param_groups[0]["lr"]
-                since = time.monotonic()
+                line = progress.pop_losses() | reader.speed()
+                line["lr"] = trainer.optimizer.param_groups[0]["lr"]
             if valid_set and (step % cfg.valid_every == 0 or last):
-                unwrapped = Networks(model, model, adversary, adversary)
-                with ema.average_parameters(), evaluating(cfg, job, model, adversary):
-                    line |= validate(cfg, job, unwrapped, valid_set)
-                    if job.rank == 0:
-                        trackers.show(step, illustrate(cfg, model, valid_set))
-                progress.watch_for_plateau(cfg, line["valid_loss"])
+                line |= trainer.validate(valid_set, folder)
             folder.log(step, line)
-            trackers.log(step, line)
 
+            files = []
             valid_loss = line.get("valid_loss", math.inf)
-            files = ["best.pt"] if valid_loss < progress.best else []
+            if valid_loss < progress.best:
+                files.append("best.pt")
             if cfg.snapshot_every and step % cfg.snapshot_every == 0:
                 files.append(f"snapshot_{step:07d}.pt")
+            # A periodic save waits while steps are being skipped, as the weights may be the cause.
             due = step % cfg.checkpoint_every == 0 or divergence.failures
-            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+            if last or stopping or (due and not progress.bad_steps):
                 files.append("checkpoint.pt")
             if files and divergence.passes(step, last_chance=last or stopping):
                 progress.best = min(progress.best, valid_loss)
                 for name in files:
-                    folder.save(name, training_state())
+                    folder.save(name, trainer.state_dict())
             if stopping:
                 break
-        if last:
-            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
-            say(f"finished at step {step}: {folder.latest}")
-        else:
-            common.on_first_rank(stop.mark, folder.path / "stopped")
-            say(f"stopped at step {step}; the same command resumes")
+        folder.end(step, last, stop)
 
 
 # The data
-
-
-def open_static(source: Source, grid: tuple[int, ...], wraps: Wraps) -> Fields:
-    """One sample, (C, *grid). Coordinates run from -1 to 1, or if periodic round a circle."""
-    if str(source) == "coordinates":
-        lines = np.meshgrid(*[np.linspace(-1, 1, 2 * n + 1)[1::2] for n in grid], indexing="ij")
-        circles = [[np.cos(np.pi * line), np.sin(np.pi * line)] for line in lines]
-        axes = zip(lines, circles, wraps, strict=True)
-        source = np.concatenate([circle if wrap else [line] for line, circle, wrap in axes])
-    maps = Fields("static", source, len(grid))
-    if len(maps) > 1 and maps.channels == len(maps.parts):  # a lone leading axis is C here
-        maps = Fields("static", source, len(grid), len(maps) * len(maps.parts))
-    require((len(maps), maps.grid) == (1, grid), f"static is {maps.shape}; give (C, *{grid})")
-    return maps
-
-
-def read_context(table: Fields | None, norms: Norms, device: torch.device) -> Context:
-    """The parameters of all the samples, and the static maps."""
-    parameters = static = None
-    if table:
-        rows = torch.stack([table.read(row) for row in range(len(table))])
-        parameters = norms["parameters"].encode(rows)[..., 0].to(device)
-    if "static" in norms:
-        static = norms["static"].encode(cast(Tensor, norms["static"].maps)).nan_to_num().to(device)
-    return Context(parameters, static)
-
-
-def places_of(crop: Crop, grid: Sequence[int], device: torch.device) -> Tensor:
-    """(*sides): the flat index in the `grid` of each cell of a crop, under its symmetry."""
-    places = torch.zeros((), dtype=torch.int64, device=device)
-    for along, side in zip(crop.cells, grid, strict=True):
-        places = places[..., None] * side + to_device(along, device)
-    return crop.apply_symmetry(places)
-
-
-def inherit_norms(norms: Norms, parent: Norms) -> None:
-    """For `init_from`: take the parent's means and deviations. Parameters and maps may be added."""
-    for role in sorted({*parent, *norms}):
-        before = count_channels(parent, role)
-        now = count_channels(norms, role)
-        if now < before or (now > before and role not in ("parameters", "static")):
-            raise InputError(f"{role} has {now} channels, and had {before} in init_from; match it")
-        if before:
-            old = parent[role]
-            norm = norms[role]
-            common.require_alike(old.about, norm.about, "channels")
-            mean = norm.mean[:before]
-            shift = (mean - old.mean) * ~mean.isclose(old.mean)
-            # A channel that was constant for the parent needs a deviation.
-            norm.std[:before] = old.std.where(old.std > 0, norm.std[:before].hypot(shift))
-            norm.mean[:before] = old.mean
-    if not norms["data"].std.equal(parent["data"].std):
-        raise InputError("a target was constant for the model of init_from; drop init_from")
-
-
-def mix(x: Tensor, weights: list[float]) -> Tensor:
-    """The weighted sum over the first axis."""
-    return x[0] if len(x) == 1 else sum(map(torch.mul, x, weights), torch.zeros_like(x[0]))
-
-
-def interpolate_cells(
-    read: Callable[[Cells], Tensor], places: Cells, grid: Sequence[int], wraps: Wraps
-) -> Tensor:
-    """(..., *sides): linear interpolation at fractional `places` of the `grid` that `read` reads.
-
-    Places beyond the grid wrap around a periodic axis, and take the edge's value on any other.
-    """
-    needed = []
-    stencils = []
-    for along, side, wrap in zip(places, grid, wraps, strict=True):
-        nearest = np.ceil(along - 0.5).astype(int)
-        pair = np.stack([nearest, nearest + np.sign(along - nearest).astype(int)])
-        pair = pair % side if wrap else pair.clip(0, side - 1)
-        cells, index = np.unique(pair, return_inverse=True)
-        needed.append(cells)
-        stencils.append((index.reshape(2, -1), abs(along - nearest).astype(np.float32)))
-    x = read(needed)
-    for axis, (index, weight) in enumerate(stencils, start=-len(grid)):
-        own, neighbour = to_device(index, x.device)
-        near = x.index_select(axis, own)
-        if weight.any():  # towards a missing neighbour it stays flat
-            slope = x.index_select(axis, neighbour) - near
-            slope = slope.masked_fill(slope.isnan(), 0)
-            near = near + slope * to_device(weight, x.device).view(-1, *[1] * (-1 - axis))
-        x = near
-    return x
-
-
-def require_refines(fine: Fields, coarse: Fields, factor: int) -> None:
-    if fine.grid != tuple(side * factor for side in coarse.grid):
-        grids = f"{coarse.locate(0)} has the grid {coarse.grid}, and {fine.name} {fine.grid}"
-        raise InputError(f"pairs must agree; {grids}, whose sides must be {factor} times as long")
 
 
 def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.device) -> Tensor:
@@ -1791,7 +1452,7 @@ def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.devi
         return z >> by & (1 << 64 - by) - 1
 
     z = to_device(seeds, device)
-    for along in cells:
+    for along in cells:  # the constants are SplitMix64's, as signed integers
         z = z[..., None] + to_device(along, device) * (0x9E3779B97F4A7C15 - 2**64)
         z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
         z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
@@ -1802,7 +1463,9 @@ def uniform_noise(
     seeds: Sequence[int], channels: int, cells: Cells, device: torch.device
 ) -> Tensor:
     """(seeds, channels, *sides): white, with variance 1. Trained models need it uniform."""
-    return (hash_cells(seeds, [np.arange(channels), *cells], 24, device) / 2**24 - 0.5) * 12**0.5
+    bits = 24  # as many as float32 holds
+    integers = hash_cells(seeds, [np.arange(channels), *cells], bits, device)
+    return (integers / 2**bits - 0.5) * 12**0.5
 
 
 def read_input(
@@ -1827,8 +1490,11 @@ def read_input(
         return x
 
     origin = 0 if cfg.alignment == "corner" else (cfg.factor - 1) / 2  # of the first coarse point
-    x = interpolate_cells(read, [(x - origin) / cfg.factor for x in cells], fields.grid, cfg.wraps)
-    x = x.index_select(0, to_device(places, device)) if len(rows) > 1 else x
+    x = common.interpolate_cells(
+        read, [(x - origin) / cfg.factor for x in cells], fields.grid, cfg.wraps
+    )
+    if len(rows) > 1:
+        x = x.index_select(0, to_device(places, device))
     if noises := count_noises(cfg, norms):
         axes = zip(cells, fields.grid, cfg.wraps, strict=True)
         fine = [along % (side * cfg.factor) if wrap else along for along, side, wrap in axes]
@@ -1842,319 +1508,45 @@ def add_margin(cfg: Settings, cells: Cells, wraps: Wraps) -> Cells:
     return [np.arange(run[0] - n, run[-1] + 1 + n) for run, n in zip(cells, extra, strict=True)]
 
 
-def fold(cells: Cells, grid: Sequence[int], wraps: Wraps) -> Cells:
+def within_grid(cells: Cells, grid: Sequence[int], wraps: Wraps) -> Cells:
     """Cells beyond the grid wrap around a periodic axis, and are the edge's on any other."""
     axes = zip(cells, grid, wraps, strict=True)
     return [along % side if wrap else along.clip(0, side - 1) for along, side, wrap in axes]
 
 
-class BlockMeans(Fields):
-    """Other fields, coarsened over the cells that are known."""
-
-    def __init__(self, fine: Fields, factor: int) -> None:
-        if any(side % factor for side in fine.grid):
-            raise InputError(f"factor does not divide the grid {fine.grid} of {fine.name}; trim it")
-        vars(self).update(vars(fine))
-        self.fine = fine
-        self.factor = factor
-        self.name = f"{fine.name} in block means"
-        self.grid = tuple(side // factor for side in fine.grid)
-
-    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
-        fine = [np.add.outer(along * self.factor, range(self.factor)).ravel() for along in cells]
-        x = self.fine.read(row, fine, device)[None]
-        area = (~x.isnan()).double()
-        if np.shape(self.description.get("latitudes", ()))[-1] == 1:
-            areas = cell_areas(self.description, x.device).flatten()[:, None]
-            area = area * (areas[to_device(fine[-2], x.device)] if cells else areas)
-        return (block_sums(x.nan_to_num() * area, self.factor) / block_sums(area, self.factor))[0]
-
-
-def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
-    value = (norm.maximum if upper else norm.minimum)[channel].item()
-    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
-    return f"{where} holds {value:g} in channel {channel}"
-
-
-def report_values(norm: Normalization, fields: Fields) -> None:
-    """Say what these fields hold, and refuse what no model can take."""
-    for part in fields.parts[1:]:
-        require_paired(fields.parts[0], part)
-    grid = "x".join(map(str, fields.grid))
-    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
-    for first, *others in (part.paths for part in fields.parts):
-        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
-    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
-    for channel, (low, high, missing) in enumerate(table.tolist()):
-        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
-        size = max(high, -low)
-        largest = locate_extreme(norm, fields, channel, upper=high > -low)
-        if len(fields.grid) == 1:  # a table of parameters
-            row = int(norm.empty[:, channel].int().argmax())
-            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
-        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
-            raise InputError(f"{largest}; mark missing values with NaN")
-        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
-            warn(f"{largest}; if that means missing, make it NaN")
-        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
-            lowest = locate_extreme(norm, fields, channel, upper=False)
-            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
-
-
-def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
-    """A run's own normalization. Its data is read again only if it was touched."""
-    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
-    fix = "restore it or use a new run_dir"
-    common.require_same(
-        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
-    )
-    norms = common.norms_in(saved)
-    for name, fields in train.items():
-        old = new = norms[name]
-        if not fields.files or fields.stamp() != saved["stamps"].get(name):
-            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
-        report_values(new, fields)
-        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
-        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
-        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
-            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
-            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
-            warn(f"{change}; the model keeps its old normalization")
-    return norms
-
-
-def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
-    """Measure the fields that a model is given, and warn if they are unlike those of training."""
-    common.require_alike(
-        norm.about, fields.description, "channels", "place", "step", slack=math.inf
-    )
-    other = norm.measure(fields, shared)
-    report_values(other, fields)
-    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
-    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
-    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
-        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
-        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
-        if narrow or new_low < low - slack or new_high > high + slack:
-            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
-            doubt = "the model must extrapolate" if is_table else "are the units the same?"
-            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
-    return other
-
-
-def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
-    """What tells the files of a glob apart: the words and numbers that they do not all share."""
-    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    for end in (0, -1):
-        while all(names) and len({name[end] for name in names}) == 1:
-            for name in names:
-                del name[end]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
-
-
-def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
-    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
-    first = file_labels(a.paths)
-    second = file_labels(b.paths)
-    shared = set(first) & set(second)
-    if len(a.rows) != len(b.rows):
-        names = zip(a.paths + b.paths, first + second, strict=True)
-        alone = [path for path, label in names if shared and label not in shared]
-        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
-        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
-        raise InputError(f"{cause}: {counts}")
-    common.require_alike(a.description, b.description, "place", slack=slack)
-    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
-        common.require_alike(a.description, b.description, "times")
-        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
-            if first[file] != second[file] and shared & {first[file], second[file]}:
-                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
-                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
-                    return warn(pair)
-                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
-
-
-def circles_the_globe(about: Json) -> bool:
-    """Whether a description's longitudes go once around, along the last axis."""
-    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
-    return bool(np.allclose(abs(spans), 360, atol=0.05))
-
-
-def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
-    """The declared vectors and the described ones; and -1 for axes that run south or west."""
-    senses = np.ones(cfg.ndim)
-    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
-    for kinds, pattern in COMPONENTS.items():
-        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
-        if corners and cfg.augment:
-            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
-            axis = int(np.argmax(np.abs(spans)))
-            senses[axis] = np.sign(spans[axis])
-            names = [
-                each.get("standard_name") or each.get("name", "") for each in about["channels"]
-            ]
-            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
-    described = set(itertools.chain(*components.values()))
-    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
-        kept = [vector for vector in declared if described.isdisjoint(vector)]
-        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
-    if lone := sorted(described - set(itertools.chain(*declared))):
-        raise InputError(
-            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
-        )
-    return declared, senses
-
-
-def fit_norm(
-    cfg: Settings,
-    fields: Fields,
-    transform: Transforms,
-    epsilon: Epsilons,
-    declared: Vectors,
-    target: Normalization | None = None,
-) -> Normalization:
-    """A vector gets no shift and one scale, which commutes with every symmetry.
-
-    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
-    and of an input whose `target` has logs in the same channels.
-    """
-    vectors, _ = find_vectors(cfg, declared, fields.description)
-    used = [channel for vector in vectors for channel in vector]
-    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
-        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
-        raise InputError(
-            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
-        )
-    norm = Normalization.fit(fields, "none", 0.0, shared=True)
-    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
-    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    # An overdensity has its floor at -1. A hair below 0 is only rounding.
-    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
-    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
-    if target and target.channels == fields.channels:
-        logs, shifts = target.log.flatten(), target.epsilon.flatten()
-        long_tailed |= logs
-        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
-    long_tailed[used] = False
-    if transform == AUTO:
-        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
-    names: Transforms = common.one_each(
-        transform, fields.channels, "transform", f"for {fields.name}"
-    )
-    if "log" in names:
-        epsilons *= torch.tensor([name == "log" for name in names])
-        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
-        norm = Normalization.fit(fields, names, epsilon, shared=True)
-    report_values(norm, fields)
-    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
-    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
-    for vector in map(list, vectors):
-        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
-        norm.mean[vector] = 0
-    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
-        warn_of_vectors(fields.name, norm, vectors)
-    return norm
-
-
-def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
-    """Adjacent channels, one for each axis, that take both signs and are of one size."""
-    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
-    signed[[channel for vector in declared for channel in vector]] = False
-    for first in range(norm.channels - len(norm.grid) + 1):
-        group = list(range(first, first + len(norm.grid)))
-        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
-            signed[group] = False
-            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
-
-
-def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
-    """Cells that training never saw count as missing, whatever they hold now."""
-    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
-        blocks = [size for side in fields.grid for size in (side, factor)]
-        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
-
-
-def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
-    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
-    blank = np.zeros(1, bool)
-    for name, each in fields.items():
-        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
-        blank = blank | empty.numpy()
-        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
-        if rows := empty.nonzero().flatten().tolist():
-            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
-    return blank
-
-
-class Examples:
+class Examples(common.Examples):
     """The training or validation set: crops of the target, and of the input with its margin."""
 
-    def __init__(self, cfg: Settings, fields: Split, norms: Norms, device: torch.device) -> None:
-        self.cfg = cfg
-        self.fields = fields
-        self.norms = norms
-        self.device = device
-        self.context = read_context(fields.get("parameters"), norms, device)
-        self.rows = np.flatnonzero(~blank_rows(fields, norms)).tolist()
-        self.grid = fields["data"].grid
-        unit = math.lcm(stride(cfg), cfg.factor)
-        size = [math.ceil(min(side, cfg.crop or side) / unit) * unit for side in self.grid]
-        seeds = [cfg.seed, common.ORDER]
-        self.shuffler = Shuffler(len(self), seeds, self.grid, size, cfg.wraps, cfg.fixed_axis)
-        declared = {
-            role: vectors for role, (*_, vectors) in cfg.encodings.items() if role in fields
-        }
-        self.vectors = {
-            role: find_vectors(cfg, x, norms[role].about) for role, x in declared.items()
-        }
+    cfg: Settings
+
+    def __init__(
+        self, cfg: Settings, fields: Split, norms: Norms, device: torch.device, training: bool
+    ) -> None:
+        super().__init__(cfg, fields, norms, device, multiple=math.lcm(stride(cfg), cfg.factor))
+        self.training = training
         self.regression: Regression | None = None
         self.features = functools.cache(self.read_features)
-        self.extra = [role for role in declared if role not in ("data", "input")]
-        # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
-        self.holed = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
-        self.reader = torch.device("cpu") if self.holed else device
-        self.input_noise = cfg.input_noise if fields["data"].name == "train_data" else 0.0
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
     def read_features(self, row: int) -> Tensor:
-        x = self.norms["input"].encode(self.fields["input"].read(row, device=self.reader))
-        table = self.context.parameters
-        parameters = None if table is None else table[row, None]
-        return cast(Regression, self.regression).features(x[None], parameters)
+        parameters = self.context.select([row]).parameters
+        return cast(Regression, self.regression).features(self.read("input", [row]), parameters)
 
     def guess(self, rows: list[int], cells: Cells) -> Tensor:
         """The linear path's. In training it is out of fold, so it is as wrong as on new data."""
         regression = cast(Regression, self.regression)
-        training = self.fields["data"].name == "train_data" and len(regression.held_out)
-        folds = [row * FOLDS // len(self.fields["data"]) if training else None for row in rows]
-        return torch.cat(
-            [regression(self.features(r), cells, f) for r, f in zip(rows, folds, strict=True)]
-        )
-
-    def mixture(self, step: int | None, position: int) -> tuple[list[int], list[float]]:
-        """The rows of the sample at a position, and their weights: one, or under `mixing` three.
-
-        The weights sum to 1, and so do their squares, so a mix has the data's mean and covariance.
-        """
-        if step is None:
-            return [self.rows[position]], [1.0]
-        visit = (step * self.cfg.batch_size + position) // self.cfg.crops_per_file
-        pick = self.shuffler.pick(visit)
-        rng = np.random.default_rng([self.cfg.seed, common.MIXING, step, position])
-        if len(self) < 3 or rng.random() >= self.cfg.mixing:
-            return [self.rows[pick]], [1.0]
-        others = (pick + 1 + rng.choice(len(self) - 1, 2, replace=False)) % len(self)
-        weights = (1 + 2 * np.cos(2 * np.pi * (rng.random() + np.arange(3) / 3))) / 3
-        return [self.rows[each] for each in (pick, *others)], weights.tolist()
+        guesses = []
+        for row in rows:
+            fold = row * FOLDS // len(self.fields["data"])
+            out_of_fold = self.training and len(regression.held_out)
+            guesses.append(regression(self.features(row), cells, fold if out_of_fold else None))
+        return torch.cat(guesses)
 
     def draw(
-        self, rows: list[int], weights: list[float], rng: np.random.Generator, augment: bool
+        self, mixture: Mixture, rng: np.random.Generator, augment: bool
     ) -> tuple[dict[str, Tensor], Crop]:
         """Each role's field, and the crop. The input is 0 where missing, and the target NaN."""
         cfg = self.cfg
+        rows = mixture.rows
         cells = [self.shuffler.cut(axis, rng, augment, cfg.factor) for axis in range(cfg.ndim)]
         seeds = [int(rng.integers(2**62))] * len(rows)
         signs = rng.choice([-1, 1], cfg.ndim) if augment else np.ones(cfg.ndim)
@@ -2162,78 +1554,50 @@ class Examples:
         if cfg.alignment == "corner":  # once reversed, a crop must still begin on a coarse point
             cells = [along + (sign < 0) for along, sign in zip(cells, signs, strict=True)]
         outer = add_margin(cfg, cells, self.shuffler.wraps)
-        crop = Crop(fold(outer, self.grid, cfg.wraps), signs, self.shuffler.swap_axes(rng, augment))
+        axes = self.shuffler.swap_axes(rng, augment)
+        crop = Crop(within_grid(outer, self.grid, cfg.wraps), signs, axes)
 
         given = self.fields["input"]
-        x = read_input(cfg, given, self.norms, rows, seeds, outer, self.reader, self.input_noise)
+        input_noise = cfg.input_noise if self.training else 0.0
+        x = read_input(cfg, given, self.norms, rows, seeds, outer, self.reader, input_noise)
         inner = [along % side for along, side in zip(cells, self.grid, strict=True)]
-        y = torch.stack([self.fields["data"].read(row, inner, self.reader) for row in rows])
+        y = self.read("data", rows, inner)
         unseen = centre(x[:, : given.channels], y.shape[2:]).isnan().all(1, keepdim=True)
-        y = mix(self.norms["data"].encode(y).masked_fill(unseen, math.nan), weights)
-        for axis, along in enumerate(cells):  # what only fills the stride does not count
+        y = mixture.mix(y.masked_fill(unseen, math.nan))
+        for axis, along in enumerate(cells):  # cells that only fill up the stride do not count
             end = self.grid[axis] + (along[0] if cfg.wraps[axis] else 0)
             y.swapaxes(0, axis + 1)[np.sum(along < end) :] = math.nan
         if self.regression:
             x = torch.cat([self.guess(rows, crop.cells), x], dim=1)
-        drawn = {"input": mix(x.nan_to_num(), weights), "data": y}
-        for role in self.extra:
-            values = torch.stack([self.fields[role].read(row, inner, self.reader) for row in rows])
-            drawn[role] = mix(self.norms[role].encode(values), weights)
-        return {k: crop.apply_symmetry(z, *self.vectors[k]) for k, z in drawn.items()}, crop
+        drawn = {"input": mixture.mix(x.nan_to_num()), "data": y}
+        drawn |= {role: mixture.mix(self.read(role, rows, inner)) for role in self.extra}
+        turned = {role: crop.apply_symmetry(z, *self.vectors[role]) for role, z in drawn.items()}
+        return turned, crop
 
     def batch(self, step: int | None, positions: Sequence[int]) -> Batch:
         """Some positions of a step's global batch, or of the whole set if `step` is None."""
         cfg = self.cfg
-        samples, places, parameters, seeds = [], [], [], []
-        for position in positions:
+        mixtures = [self.pick(step, at, cfg.mixing, cfg.crops_per_file) for at in positions]
+        samples = []
+        crops = []
+        seeds = []
+        for position, mixture in zip(positions, mixtures, strict=True):
             rng = common.sample_rng(cfg.seed, step, position)
-            rows, weights = self.mixture(step, position)
-            for _ in range(CROP_TRIES):
-                drawn, crop = self.draw(rows, weights, rng, cfg.augment and step is not None)
-                if not (self.holed and drawn["data"].isnan().all()):
+            for _ in range(common.CROP_TRIES):
+                drawn, crop = self.draw(mixture, rng, cfg.augment and step is not None)
+                if not (self.has_missing and drawn["data"].isnan().all()):
                     break
             samples.append(drawn)
+            crops.append(crop)
             seeds.append(int(rng.integers(2**63, size=2)[1]))  # the draw that stored runs took
-            if (table := select_samples(self.context, rows).parameters) is not None:
-                parameters.append(mix(table, weights))
-            if cfg.static_channels or self.context.static is not None:
-                places.append(places_of(crop, self.grid, self.device))
-        context = self.context._replace(parameters=torch.stack(parameters) if parameters else None)
-        context = context._replace(places=torch.stack(places) if places else None)
-        stacks = {k: to_device(torch.stack([x[k] for x in samples]), self.device) for k in drawn}
-        x = stacks.pop("input")
-        y = stacks.pop("data")
-        return Batch(x, y, self.shuffler.wraps, context, seeds, stacks)
+        fields = self.stack(samples)
+        x = fields.pop("input")
+        y = fields.pop("data")
+        context = self.context_of(mixtures, crops, learned_maps=bool(cfg.static_channels))
+        return Batch(x, y, self.shuffler.wraps, context, seeds, extra=fields)
 
 
 # Settings from the data. A key that is given always wins.
-
-
-def glance(fields: Fields) -> Tensor:
-    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
-    most = 64 if len(fields.grid) == 2 else 16
-    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
-    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
-
-
-def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
-    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
-    bounds = []
-    for channel, values in enumerate(sample.transpose(0, 1)):
-        low, high, mean = (
-            norm.minimum[channel].item(),
-            norm.maximum[channel].item(),
-            values.nanmean(),
-        )
-        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
-        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
-        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
-        ceiling = (
-            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
-        )  # or exp would run away
-        floor = low if (values == low).sum() >= many else floor
-        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
-    return bounds
 
 
 def data_scale(cfg: Settings, data: Fields) -> int:
@@ -2249,7 +1613,7 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     scale = data_scale(cfg, data)
     cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
     batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    ranks = common.count_ranks()
     cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
@@ -2266,101 +1630,6 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
 
 
-def has_geography(x: Tensor, wraps: Wraps) -> bool:
-    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
-    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
-        return False
-    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
-    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
-    shares = []
-    for values in (pattern, detail):
-        first, second = (half.nanmean(0) for half in values.chunk(2))
-        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
-    return bool((torch.cat(shares) > 0.1).any())
-
-
-def choose_maps(cfg: Settings, train: Split, valid: Split, geography: bool, count: int) -> None:
-    """Learned maps, if the detail has a geography. Validation must then be of the same place."""
-    data = train["data"]
-    same_grid = not valid or valid["data"].grid == data.grid
-    learned = count if geography and same_grid and cfg.static is None else 0
-    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
-    if valid and (cfg.static_channels or cfg.static is not None):
-        require(same_grid, f"with maps, valid_data must be on the grid {data.grid}")
-        common.require_alike(data.description, valid["data"].description, "place")
-
-
-def open_parameters(key: str, source: Parameters, like: Fields | Normalization | None) -> Fields:
-    """A table. If its columns have names, they take the order that they had in training."""
-    table = Fields(key, source, 1, like.channels if like else None)
-    about = like.about if isinstance(like, Normalization) else like.description if like else {}
-    wanted = [column.get("name") for column in about.get("channels", [{}])]
-    names = [column.get("name") for column in table.description.get("channels", [{}])]
-    if all(wanted) and all(names) and names != wanted:
-        if {*names} != {*wanted} or len(table.parts) > 1:
-            raise InputError(
-                f"{key} has the columns {names}, but training had {wanted}; match them"
-            )
-        part = table.parts[0]
-        part.channels = [part.channels[names.index(name)] for name in wanted]
-        table.description["channels"] = about["channels"]
-    return table
-
-
-def open_split(cfg: Settings, split: str, like: Split, slack: float = 0.1) -> Split:
-    """The "train" or "valid" fields, which pair up by row, with the channels of those `like`."""
-    fields = {}
-    for role in (*cfg.encodings, "parameters"):
-        key = f"{split}_{role}"
-        if (source := getattr(cfg, key)) is None:
-            needed = role == "data" or (role in like and getattr(cfg, f"train_{role}") is not None)
-            require(not needed, f"{key} is not set; give {key}=FILE or --experiment NAME")
-            continue
-        require(role in like or not like, f"{key} needs train_{role}; set that or drop it")
-        if role == "parameters":
-            fields[role] = open_parameters(key, source, like.get(role))
-        else:
-            fields[role] = Fields(key, source, cfg.ndim, like[role].channels if like else None)
-        require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
-    if not like:
-        periodic = (False,) * (cfg.ndim - 1) + (circles_the_globe(fields["data"].description),)
-        cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
-        if cfg.static is not None:
-            fields["static"] = open_static(cfg.static, fields["data"].grid, cfg.wraps)
-            common.require_alike(fields["data"].description, fields["static"].description, "place")
-    return fields
-
-
-def normalize(cfg: Settings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
-    """The run's own normalization, or its parent's, or a new one."""
-    if saved:
-        return resume_norms(saved, train, cfg.accept_changed_data)
-    norms: Norms = {}
-    for role, fields in train.items():
-        encoding = cfg.encodings.get(role, ("none", 0.0, ()))
-        norms[role] = fit_norm(cfg, fields, *encoding, norms["data"] if role == "input" else None)
-    if parent:
-        inherit_norms(norms, common.norms_in(parent))
-    for role, keys in TRANSFORM_KEYS.items():
-        if norm := norms.get(role):
-            transform = tuple("log" if log else "none" for log in norm.log.flatten())
-            cfg.choose(keys[0], transform, "logs of what is never negative and has a long tail")
-            cfg.choose(keys[1], tuple(norm.epsilon.flatten().tolist()), "0.3 of a log's mean")
-    return norms
-
-
-def make_sets(
-    cfg: Settings, train: Split, valid: Split, norms: Norms, device: torch.device
-) -> tuple[Examples, Examples | None]:
-    Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before any training
-    valid_norms = dict(norms)
-    for role, fields in valid.items():
-        hide_unseen(fields, norms[role])
-        valid_norms[role] = check_range(norms[role], fields, shared=True)
-    train_set = Examples(cfg, train, norms, device)
-    return train_set, Examples(cfg, valid, valid_norms, device) if valid else None
-
-
 def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Checkpoint) -> None:
     """Fit the regression. Under `init_from` it stays the parent's, which never saw this data."""
     cfg = train_set.cfg
@@ -2370,9 +1639,8 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
     require(same_grid, "with linear_path, valid_data must be on the grid of train_data")
     regression = train_set.regression = Regression(train_set.norms)
     if cfg.init_from:
-        inherit_weights(
-            regression, {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
-        )
+        weights = {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
+        common.inherit_weights(regression, weights)
     else:
         data = train_set.fields["data"]
         rows = [train_set.rows[at] for at in common.spread_out(len(train_set), 4096)]
@@ -2401,15 +1669,21 @@ def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
-    sample = glance(data)
-    cfg.choose("bounds", tuple(find_bounds(norms["data"], sample)), "from the data's extremes")
-    geography = has_geography(norms["data"].encode(sample), cfg.wraps)
-    choose_maps(cfg, train, valid, geography, 4 if cfg.factor > 1 else 8)
+    sample = common.sample_centres(data)
+    cfg.choose(
+        "bounds", tuple(common.find_bounds(norms["data"], sample)), "from the data's extremes"
+    )
+    geography = common.has_geography(norms["data"].encode(sample), cfg.wraps)
+    same_grid = not valid or valid["data"].grid == data.grid
+    learned = (4 if cfg.factor > 1 else 8) if geography and same_grid and cfg.static is None else 0
+    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+    if cfg.static_channels or cfg.static is not None:
+        common.require_same_place(train, valid)
     choose_linear_path(cfg, train, geography)
     smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
     mixing = float(geography and smooth and 3 <= len(data) < 2000)
     cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
-    coarsened = isinstance(train["input"], BlockMeans)
+    coarsened = isinstance(train["input"], common.BlockMeans)
     cfg.choose("conserve", coarsened, "if the input is the target's block means")
 
     dry_cells = (norms["data"].log & (norms["data"].minimum == 0)).any()
@@ -2447,12 +1721,13 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     cfg.choose("adv_lr", adv_lr, "a discriminator takes AdamW, which needs a lower rate than Muon")
 
 
-def open_pairs(cfg: Settings, split: str, like: Split) -> Split:
+def open_pairs(cfg: Settings, split: str, train: Split) -> Split:
     slack = 0.6 if cfg.alignment == "corner" else 0.1  # in cells, between the two grids' edges
-    fields = open_split(cfg, split, like, slack)
-    if "input" not in fields:
-        fields["input"] = BlockMeans(fields["data"], cfg.factor)
-    require_refines(fields["data"], fields["input"], cfg.factor)
+    fields = common.open_split(cfg, split, train, slack)
+    if fields:
+        if "input" not in fields:
+            fields["input"] = common.BlockMeans(fields["data"], cfg.factor)
+        common.require_refines(fields["data"], fields["input"], cfg.factor)
     return fields
 
 
@@ -2463,18 +1738,23 @@ def load_data(
     coarsened = cfg.train_input is None and cfg.factor > 1 and cfg.alignment == "centre"
     require(coarsened or cfg.conserve is not True, "conserve needs a factor, and train_input=null")
     require(coarsened or cfg.train_input is not None, "train_input is not set; give it a file")
-    train = open_pairs(cfg, "train", like={})
-    validated = cfg.valid_data is not None or cfg.valid_input is not None
-    valid = open_pairs(cfg, "valid", like=train) if validated else {}
+    train = open_pairs(cfg, "train", {})
+    valid = open_pairs(cfg, "valid", train)
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
-    norms = normalize(cfg, train, saved, parent)
+    norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
     if (cfg.criterion == "CRPS" or cfg.noise_numbers) and not cfg.noisy:
         raise InputError("criterion=CRPS and noise_numbers need noise_channels")
     if cfg.eulerian and (cfg.noisy or tuple(range(cfg.ndim)) not in cfg.vectors):
         raise InputError("eulerian needs no noise, and the first channels to be a vector")
-    train_set, valid_set = make_sets(cfg, train, valid, norms, device)
+    common.Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before training
+    train_set = Examples(cfg, train, norms, device, training=True)
+    valid_set = None
+    if valid:
+        valid_set = Examples(
+            cfg, valid, common.check_validation(valid, norms), device, training=False
+        )
     if cfg.linear_path:
         add_linear_path(train_set, valid_set, saved or parent)
     return train_set, valid_set
@@ -2483,64 +1763,15 @@ def load_data(
 # Prediction, and the entry points
 
 
-def open_conditions(
-    cfg: Settings, model: Emulator, count: int, grid: tuple[int, ...], about_input: Json
-) -> tuple[Context, Tensor, list[int]]:
-    """The context of `count` samples; the cells that training never saw; and checksums of both."""
-    norms = dict(model.norms)
-    target = norms["data"]
-    checksums = []
-    table = None
-    if cfg.parameters is None:
-        require("parameters" not in norms, "this model needs parameters: a file, or one list")
-    else:
-        require("parameters" in norms, "this model was trained with no parameters; drop them")
-        table = open_parameters("parameters", cfg.parameters, norms["parameters"])
-        require(len(table) in (1, count), f"parameters has {len(table)} rows; give 1 or {count}")
-        if len(about_input.get("times", ())) == count == len(table):
-            common.require_alike(about_input, table.description, "times")
-        checksums += check_range(norms["parameters"], table).checksums.tolist()
-
-    same_region = grid == target.grid
-    as_trained = repr(cfg.static) == repr(model.cfg.static) and not common.files_in(cfg.static)
-    if cfg.static is not None and not as_trained:
-        require("static" in norms, "this model was trained with no static maps; drop them")
-        maps = open_static(cfg.static, grid, cfg.wraps)
-        require(maps.channels == norms["static"].channels, "static has other channels than it had")
-        common.require_alike(about_input, maps.description, "place", slack=0.6)
-        norms["static"] = check_range(norms["static"], maps)
-        if not norms["static"].checksums.equal(model.norms["static"].checksums):
-            checksums += norms["static"].checksums.tolist()
-            same_region = False
-    elif "static" in norms and not same_region:
-        require(str(model.cfg.static) == "coordinates", f"give predict static=FILE on {grid}")
-        norms["static"] = norms["static"].measure(open_static("coordinates", grid, cfg.wraps))
-    if (cfg.static_channels or cfg.linear_path) and not same_region:
-        fix = "train one with static_channels=0 and linear_path=false"
-        raise InputError(f"this model has learned its own region's geography; {fix}")
-    follow_the_globe(cfg, target.about, about_input)
-
-    masked = bool(target.never_seen.any())
-    if same_region and (masked or cfg.static_channels or cfg.linear_path or "static" in norms):
-        common.require_alike(target.about, about_input, "place", slack=0.6)
-    elif masked:
-        say("this is not the region of training, so its mask is not applied")
-    device = next(model.parameters()).device
-    absent = (target.never_seen if masked and same_region else torch.tensor(False)).to(device)
-    context = read_context(table, norms, device)
-    if context.parameters is not None:
-        context = context._replace(parameters=context.parameters.expand(count, -1))
-    return context, absent.expand(target.channels, *grid), checksums
-
-
 class TensorFields(Fields):
     """Fields that are read from a tensor, so that gradients reach it."""
 
     def __init__(self, checked: Fields, x: Tensor) -> None:
-        vars(self).update(vars(checked))
-        self.x = x.reshape(self.shape)
-        if self.hidden is not None:
-            self.x = self.x.masked_fill(to_device(self.hidden, x.device), math.nan)
+        self.channels = checked.channels
+        self.grid = checked.grid
+        self.x = x.reshape(checked.shape)
+        if checked.hidden is not None:
+            self.x = self.x.masked_fill(to_device(checked.hidden, x.device), math.nan)
 
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         x = self.x[row].to(device, torch.float64)
@@ -2556,108 +1787,11 @@ def plain_values(source: T) -> T | Tensor:
     return torch.func.debug_unwrap(source).detach().reshape(-1, *source.shape)[0]
 
 
-class Limits:
-    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
-
-    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
-        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
-        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
-            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
-        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
-        low = low.nan_to_num(-math.inf, neginf=-math.inf)
-        high = high.nan_to_num(math.inf, posinf=math.inf)
-        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
-        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
-        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
-        names = [channel.get("name") for channel in norm.about.get("channels", ())]
-        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
-        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
-        self.axis = -norm.mean.ndim
-
-    def clip(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
-
-    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
-
-        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
-            bounded = floor.isfinite()
-            room = (x - floor.where(bounded, 0)) * bounded
-            kept = room.where(room > trace, 0)
-            if means:  # the cells that have room pay for those that are raised
-                kept = kept.where(means(kept) > 0, room.clamp(min=0))
-                have = means(kept)
-                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
-            return (floor + kept).where((kept != room) & ~room.isnan(), x)
-
-        x = lift(x, self.low, self.trace) if self.has_low else x
-        x = -lift(-x, -self.high) if self.has_high and means else x
-        for least, most in self.extremes:
-            channels = list(x.split(1, self.axis))
-            span = channels[most] - channels[least]
-            widening = (lift(span, span.new_zeros(())) - span) / 2
-            channels[least] = channels[least] - widening
-            channels[most] = (channels[most] + widening).maximum(channels[least])
-            x = torch.cat(channels, self.axis)
-        return self.clip(x)
-
-
-def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
-    """(rows, 1), from the latitudes of those rows or of coarser ones."""
-    coarse = np.array(degrees, np.float64).ravel()
-    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
-    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
-    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
-
-
-def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
-    """The trained channels, at the place and the dates of the input that `given` describes."""
-    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
-    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
-    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
-        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
-    return about
-
-
-def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
-    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
-    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
-    if placed and circles_the_globe(trained) != circles_the_globe(given):
-        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
-
-
-def cell_areas(about: Json, device: torch.device) -> Tensor:
-    """The cosine of each row's latitude, or 1 if the description has none."""
-    degrees = torch.tensor(about.get("latitudes", [[0.0]]), dtype=torch.float64)
-    return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
-
-
-def block_means_of(area: Tensor, factor: int) -> Callable[[Tensor], Tensor]:
-    """For `Limits`: gives each cell of (B, C, *grid) its block's mean."""
-
-    def means(x: Tensor) -> Tensor:
-        weights = area.narrow(1 - x.ndim, 0, x.shape[1]).expand_as(x).double()
-        return repeat_blocks(block_means(x, weights, factor), factor).to(x.dtype)
-
-    return means
-
-
-def within_training(context: Context, model: Emulator) -> Context:
-    """With a linear path, that alone extrapolates in the parameters, and the network does not."""
-    if context.parameters is None or not model.regression:
-        return context
-    norm = model.norms["parameters"]
-    ends = norm.encode(torch.stack([norm.minimum, norm.maximum]))[..., 0]
-    low, high = to_device(ends, context.parameters.device)
-    return context._replace(parameters=context.parameters.clamp(low, high))
-
-
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
     """What the linear path takes of some samples of the input."""
-    distinct, places = np.unique(rows, return_inverse=True)
+    distinct, places = np.unique(rows, return_inverse=True)  # members share their input
     x = torch.stack([sampler.input.read(row, device=sampler.device) for row in distinct])
-    table = sampler.context.parameters
-    parameters = None if table is None else table[to_device(distinct, table.device)]
+    parameters = sampler.context.select(distinct.tolist()).parameters
     features = regression.features(sampler.model.norms["input"].encode(x), parameters)
     return features[to_device(places, features.device)]
 
@@ -2668,73 +1802,52 @@ def cut_out(x: Tensor, tile: list[range]) -> Tensor:
     return x
 
 
-def in_turn(turn: int, members: int, count: int) -> int:
-    """The sample's number through all members. A field's members follow each other."""
-    row, member = divmod(turn, members)
-    return member * count + row
-
-
-class Sampler:
+class Sampler(common.Sampler):
     """Members for each field of the input, in strips of tiles."""
+
+    cfg: Settings
 
     def __init__(self, cfg: Settings, model: Emulator) -> None:
         if cfg.input is None:
             raise InputError("input is not set; give input=FILE")
-        self.cfg = cfg
+        if (cfg.members or 1) > 1 and not model.noises:
+            raise InputError("this model has no noise, so no members; train with noise_channels=1")
         self.model = model
         self.device = model.gain.device
         norms = model.norms
         with torch._C._DisableFuncTorch():  # the checks read values, which torch.func hides
             if not isinstance(cfg.input, Array | Tensor):  # `generate` may be called very often
                 model.check_tiles(cfg.tile)
-            self.input = Fields("input", plain_values(cfg.input), cfg.ndim, norms["input"].channels)
-            self.count = len(self.input)
-            self.grid = grid = tuple(side * cfg.factor for side in self.input.grid)
-            about_input = self.input.description
-            plain = dataclasses.replace(cfg, parameters=plain_values(cfg.parameters))
-            conditions = open_conditions(plain, model, self.count, grid, about_input)
-            self.context, self.absent, checksums = conditions
-            if cfg.static is None or self.absent.any():  # or else this may be another region
-                hide_unseen(self.input, norms["input"])
-            self.checksums = check_range(norms["input"], self.input).checksums.tolist() + checksums
-        if isinstance(cfg.input, Tensor):
-            self.input = TensorFields(self.input, cfg.input)
-        if isinstance(cfg.parameters, Tensor):
-            table = cfg.parameters.reshape(-1, norms["parameters"].channels, 1).to(self.device)
-            table = norms["parameters"].encode(table)[..., 0].expand(self.count, -1)
+            given = Fields("input", plain_values(cfg.input), cfg.ndim, norms["input"].channels)
+            grid = tuple(side * cfg.factor for side in given.grid)
+            shape = (len(given), *grid)
+            cfg = copy.copy(cfg)
+            parameters = cfg.parameters
+            cfg.parameters = plain_values(parameters)
+            tied_by = [key for key in ("static_channels", "linear_path") if getattr(cfg, key)]
+            self.context, self.absent, checksums = common.open_conditions(
+                cfg, model.cfg, norms, given, shape, tied_by, self.device
+            )
+        self.input = TensorFields(given, cfg.input) if isinstance(cfg.input, Tensor) else given
+        if isinstance(parameters, Tensor):  # read again, so that gradients reach them
+            table = parameters.reshape(-1, norms["parameters"].channels, 1).to(self.device)
+            table = norms["parameters"].encode(table)[..., 0].expand(len(given), -1)
             self.context = self.context._replace(parameters=table)
-        if (cfg.members or 1) > 1 and not model.noises:
-            raise InputError("this model has no noise, so no members; train with noise_channels=1")
-        self.limits = Limits(cfg.bounds, norms["data"], self.device)
+        self.limits = common.Limits(cfg.bounds, norms["data"], self.device)
 
-        members = [cfg.members] if cfg.members else []
-        self.shape = (*members, self.count, norms["data"].channels, *grid)
-        self.description = describe_prediction(norms["data"], grid, about_input)
-        if cfg.alignment == "corner":  # so the fine grid's edges are not the coarse one's
-            self.description.pop("corners", None)
-            self.description["alignment"] = "corner"
-        self.areas = cell_areas(self.description, self.device).expand(grid)
         # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
         unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
         tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
-        *across, self.along = [[range(n)[at : at + tile] for at in range(0, n, tile)] for n in grid]
-        self.strips = list(itertools.product(*across))  # rows of tiles along the last axis
-        self.pieces = (cfg.members or 1) * self.count * len(self.strips)
-        self.batch_size = 1
-        if len(self.strips) == len(self.along) == 1:  # small fields go in batches
-            self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
+        batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
+        super().__init__(cfg, norms["data"], shape, given.description, checksums, batch_size, tile)
+        if cfg.alignment == "corner":  # so the fine grid's edges are not the coarse one's
+            self.description.pop("corners", None)
+            self.description["alignment"] = "corner"
+        self.areas = common.cell_areas(self.description, self.device).expand(grid)
 
-    def seed(self, sample: int) -> int:
-        """For the noise of a sample, counted through all members. Other inputs get other noise."""
-        checksums = [] if self.cfg.common_noise else self.checksums
-        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
-        return int(rng.integers(2**63))
-
-    def draw_tile(self, samples: list[int], tile: list[range]) -> Tensor:
-        """(samples, C, *sides) in physical units, as the whole box would give them."""
+    def draw_tile(self, rows: list[int], seeds: list[int], tile: list[range]) -> Tensor:
+        """(rows, C, *sides) in physical units, as the whole box would give them."""
         cfg = self.cfg
-        rows = [sample % self.count for sample in samples]
-        seeds = [self.seed(sample) for sample in samples]
         sizes = [math.ceil(len(own) / stride(cfg)) * stride(cfg) for own in tile]
         axes = zip(tile, sizes, self.grid, cfg.wraps, strict=True)
         wraps = tuple(wrap and len(own) == size == side for own, size, side, wrap in axes)
@@ -2742,13 +1855,14 @@ class Sampler:
         outer = add_margin(cfg, cells, wraps)
         x = read_input(cfg, self.input, self.model.norms, rows, seeds, outer, self.device)
         unseen = centre(x, sizes)[:, : self.input.channels].isnan().all(1, keepdim=True)
+        crop = Crop.unturned(within_grid(outer, self.grid, cfg.wraps))
+        context = self.context.select(rows)
         if regression := self.model.regression:
-            features = read_features(self, regression, rows)
-            x = torch.cat([regression(features, fold(outer, self.grid, cfg.wraps)), x], dim=1)
-        context = within_training(select_samples(self.context, rows), self.model)
+            guess = regression(read_features(self, regression, rows), crop.cells)
+            x = torch.cat([guess, x], dim=1)
+            context = context.within(self.model.norms)  # only the regression extrapolates in them
         if cfg.static_channels or context.static is not None:
-            crop = Crop(fold(outer, self.grid, cfg.wraps), np.ones(cfg.ndim), np.arange(cfg.ndim))
-            context = context._replace(places=places_of(crop, self.grid, self.device)[None])
+            context = context._replace(places=crop.places(self.grid, self.device)[None])
         draws = None
         if cfg.noise_numbers:
             rngs = map(np.random.default_rng, seeds)
@@ -2777,122 +1891,43 @@ class Sampler:
         blocks = [np.arange(own.start // factor, own.stop // factor) for own in tile]
         y = torch.stack([self.input.read(row, blocks, self.device) for row in rows])
         known = known & repeat_blocks(~y.isnan(), factor)
-        y = y.maximum(beside(y, log_floor(norm))).where(beside(y, norm.log), y).nan_to_num()
+        y = y.maximum(cast_like(norm.log_floor, y)).where(cast_like(norm.log, y), y).nan_to_num()
         area = known * cut_out(self.areas, tile)
         x = conserve_blocks(x.where(known, 0), y, area, factor, norm)
-        return self.limits.apply(x, block_means_of(area, factor)), known
-
-    def draw(self, pieces: range) -> Iterator[Block]:
-        """A piece is one strip of one member of one sample."""
-        for first in pieces[:: self.batch_size]:
-            turn, strip = divmod(first, len(self.strips))
-            turns = range(turn, turn + min(self.batch_size, pieces.stop - first))
-            samples = [in_turn(each, self.cfg.members or 1, self.count) for each in turns]
-            across = self.strips[strip]
-            tiles = [self.draw_tile(samples, [*across, along]) for along in self.along]
-            corner = [0, *(cells.start for cells in across), 0]
-            for sample, values in zip(samples, torch.cat(tiles, dim=-1), strict=True):
-                yield sample, values, corner
+        return self.limits.apply(x, area, factor), known
 
 
 def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
     with torch.random.fork_rng(devices=[]):
         model = Emulator(common.restore(Settings, saved["config"]), common.norms_in(saved))
-    load_weights(model, saved["ema"])
+    common.load_weights(model, saved["ema"])
     return model.requires_grad_(False).eval().to(device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Emulator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
+    return averaged_model(SCRIPT.load_checkpoint(path), device)
 
 
-def sampling_settings(cfg: Settings, model: Emulator) -> Settings:
-    trained = model.cfg.values() | {"static": None}  # the model itself holds training's maps
-    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
-    cfg.choose("bounds", model.cfg.bounds, "as in training")
-    return cfg
-
-
-@contextlib.contextmanager
-def as_a_library() -> Iterator[None]:
-    """Print nothing, and convolve as `predict` does. Both end with the block."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(common.QUIET.reset, common.QUIET.set(True))
-        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
-        yield
-
-
-def generate(model: Emulator, x: Values | None = None, **keys: Any) -> Values:
+def generate(model: Emulator, x: Values | None = None, **keys: object) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
-    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
-        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with as_a_library():
-        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
-        device = x.device if isinstance(x, Tensor) else "cpu"
-        y = torch.empty(0)
-        for sample, values, corner in sampler.draw(range(sampler.pieces)):
-            if not len(y):  # made from a block, so that it works inside torch.func.vmap
-                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
-            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
-            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
-    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
-
-
-def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
-    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
-    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
-    if job.rank > 0:
-        return dist.send_object_list(parcels, dst=0)
-    for rank in range(job.world_size):
-        if rank > 0:
-            dist.recv_object_list(parcels, src=rank)
-        for block in parcels[0]:
-            output.write(*block)
-    output.note_progress(done)
+    with common.as_a_library():
+        return Sampler(SCRIPT.generate_settings(x, keys, model.cfg), model).collect(like=x)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
-    stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(
-        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
-    )
+    """Write the prediction to `output`, or resume it."""
+    stop = common.StopRequest(cfg.max_minutes)
+    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
-    cfg = sampling_settings(cfg, model)
-    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
-    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
-    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
-    common.require_spared(path, sources, "the run's data or the input")
-    sampler = Sampler(cfg, model)
-    about = sampler.description | {"checkpoint": saved["path"]}
-    output = common.Output(path, sampler.shape, about, "predict")
-    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
-    work += [job.device.type, compute_dtype(cfg, job.device)]
-    with output, stop:
-        stop.listen()
-        done = common.on_first_rank(output.create, repr(work).encode())
-        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
-        stops = [False] * job.world_size
-        for start in common.progress_bar("predicting", rounds):
-            if any(stops):
-                common.on_first_rank(stop.mark, output.marker)
-                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
-            pieces = range(start, sampler.pieces)[: rounds.step]
-            each = math.ceil(len(pieces) / job.world_size)
-            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
-            if job.rank == 0:  # only after some work, or a job could requeue for ever
-                stop.marker = output.marker
-            dist.all_gather_object(stops, bool(stop))
-        stop.marker = None
-        common.on_first_rank(output.finish)
+    cfg = SCRIPT.predict_settings(cfg, model.cfg)
+    arithmetic = (job.device.type, compute_dtype(cfg, job.device))
+    Sampler(cfg, model).write(SCRIPT, saved, arithmetic, stop)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
+        command, cfg = SCRIPT.parse_command_line()
         job = join_job(cfg, training=command == "train")
         if command == "train":
             train(cfg, job)

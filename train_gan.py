@@ -16,18 +16,10 @@ import copy
 import dataclasses
 import datetime
 import functools
-import importlib.util
 import itertools
 import math
 import os
-import re
-import shlex
-import signal
 import statistics
-import struct
-import sys
-import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
@@ -43,15 +35,13 @@ from torch.nn.utils import clip_grad_norm_
 from torch_ema import ExponentialMovingAverage
 
 import common
-from common import Array, Cells, Checkpoint, Count, Decay, Few, FewOrZero
-from common import Fields, InputError, Json, Many, Natural, NonNegative, Normalization, Norms
-from common import Positive, Shuffler, Source, Split, Transforms, Vectors, Wraps
-from common import AUTO, Bound, Bounds, Epsilons, require, say, to_device, warn
+from common import AUTO, Array, Bounds, Cells, Checkpoint, Count, Decay, Epsilons, Fields
+from common import InputError, Json, Natural, NonNegative, Norms, OneTo65536, Positive, RunFolder
+from common import Shuffler, Source, Split, Transforms, Values, Vectors, Widths, Wraps, ZeroTo1024
+from common import require, say, to_device
 
 Losses = dict[str, Tensor]  # each term of a loss, by the name that it is logged under
-Block = tuple[int, Tensor, Sequence[int]]  # a sample's number, a strip of it, and its first index
 Network = TypeVar("Network", bound=nn.Module)
-Values = TypeVar("Values", Array, Tensor)
 Bands = dict[str, list[str]]  # the names of each sensor's
 
 
@@ -63,27 +53,22 @@ class Sensor(common.Checked):
 
 
 @dataclasses.dataclass
-class Settings(common.Checked):
+class Settings(common.RunSettings):
+    """The method's keys. Those of data and of a run are inherited, and --help lists them all."""
+
     # Data
     sensors: Json | None = None  # each name's train_data, valid_data and names of bands
-    ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
-    crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
-    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
     vectors: tuple[tuple[str | Natural, ...], ...] = ()  # bands in the axes' order: [["v","u"]]
     transform: Transforms = "none"  # none or log: one, or one for each band
     log_epsilon: Epsilons = 1e-4  # log means log(x + log_epsilon)
-    bounds: Bounds = AUTO  # [low, high] for each band, where either may be null; null: none
 
     # Model
-    widths: tuple[Many, ...] = AUTO  # channels of each block of an encoder, and of a decoder
-    shared_blocks: FewOrZero = 1  # further blocks, which end all the sensors' encoders alike
-    latent: Many = 8  # channels of the shared latent space
-    adv_widths: tuple[Many, ...] = (32, 64)  # a discriminator's layers, which each halve the grid
+    widths: Widths = AUTO  # channels of each block of an encoder, and of a decoder
+    shared_blocks: ZeroTo1024 = 1  # further blocks, which end all the sensors' encoders alike
+    latent: OneTo65536 = 8  # channels of the shared latent space
+    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # a discriminator's; each halves the grid
     disagreement: NonNegative = AUTO  # fit each sensor's response; likely offsets, normalized
     jitter: NonNegative = AUTO  # random offsets of each training scene's bands, in normalized units
-    init_from: str | None = None  # a checkpoint whose weights and normalization start this run
 
     # Losses
     criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # of the hidden bands; CRPS earns a spread
@@ -96,10 +81,7 @@ class Settings(common.Checked):
     adv_weight: NonNegative = 0.03  # a translation passes for a scene of the target
 
     # Optimization
-    steps: Count = AUTO  # length of the run in optimizer steps
-    samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = AUTO  # each sensor's samples in a step, over all ranks
-    micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
     lr: Positive = AUTO  # peak learning rate
     adv_lr: Positive | None = AUTO  # the discriminators', which take AdamW; null is lr
@@ -112,76 +94,38 @@ class Settings(common.Checked):
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
     ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
 
-    # The run
-    run_dir: str = "runs/NAME"  # the run folder; NAME is the experiment
-    seed: Natural = 0  # decides the weights, the order of samples and all noise
-    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
-    compile: bool | Literal["auto"] = "auto"  # torch.compile for training; auto: on GPUs
-    workers: Few = 1  # threads on each rank that read batches ahead
-    log_every: Count = 100  # steps between lines of metrics.jsonl
-    valid_every: Count = 500  # steps between validations
-    checkpoint_every: Count = 500  # steps between saves of checkpoint.pt
-    snapshot_every: Count | None = None  # steps between numbered checkpoints, which are kept
-    max_minutes: Positive | None = None  # save and stop after this long; the same command resumes
-    accept_changed_data: bool = False  # resume even if the training data has other values now
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()  # any of tensorboard, wandb
-
     # Prediction
-    checkpoint: str | None = None  # the model to use; null is run_dir/checkpoint.pt
     source: str | int | None = None  # the sensor that saw the input
     target: str | int | None = None  # the sensor whose bands to write
     input: Source | None = None  # scenes of any size, with the source's bands
-    output: str | None = None  # the .npy file to write; null is run_dir/prediction.npy
     members: Count | None = None  # draws of the latent; null takes its mean, with no member axis
-    common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = 256  # side of the tiles; null is whole scenes
     script: str = "train_gan.py"  # the original, whose experiments and runs a copy opens
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.widths, "widths is empty; give the channels, as in [32,64]")
-        if self.samples:
-            restored = "script" in self.given  # a run's own settings hold both
-            require(restored or "steps" not in self.given, "give steps or samples, not both")
-            if self.batch_size != AUTO:
-                self.steps = math.ceil(self.samples / self.batch_size)
 
-    @property
-    def wraps(self) -> Wraps:
-        periodic = False if self.periodic == AUTO else self.periodic
-        return common.one_each(periodic, self.ndim, "periodic", "one for each axis")
-
-
-SCRIPT = Settings.script
-PROGRAM = Path(__file__).name  # checkpoints record it, so a copy's weights never pass for these
-DATA_KEYS = ("sensors",)  # given on the command line, they replace the demo
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
-MODEL_KEYS: tuple[str, ...] = ("ndim", "periodic", "transform", "log_epsilon", "vectors")
-MODEL_KEYS += ("widths", "latent", "adv_widths", "disagreement", "criterion", "shared_blocks")
-RESUME_KEYS = ("optimizer",)  # nor these
-RETRAINABLE_KEYS = ("periodic", "adv_widths", "criterion")  # may differ under `init_from`
-KEYS = list(Settings.__dataclass_fields__)
-# A half-finished prediction goes on only under the same values of these.
-SAMPLING_KEYS = sorted({"seed", *KEYS[KEYS.index("trackers") + 1 :]} - common.LAUNCH_KEYS)
-MAX_BAD_STEPS = 10  # in a row; fp16 needs a few to find its loss scale
-DIVERGED = 100  # times a launch's first loss, or times 1 if that is less
-FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
-HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
+MODEL_KEYS = [*common.ENCODING_KEYS]
+MODEL_KEYS += ["widths", "latent", "adv_widths", "disagreement", "criterion", "shared_blocks"]
+OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
+SCRIPT = common.Script(
+    Settings,
+    __file__,
+    MODEL_KEYS,
+    OPTIMIZER_KEYS,
+    resume_keys=["optimizer"],
+    retrainable_keys=["periodic", "adv_widths", "criterion"],
+    data_keys=["sensors"],
+)
+
+MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 HIGHEST_LR = 0.02  # that "auto" takes
 PASSES = 25  # over the data, in a run with no given length; more would overfit
 WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
-TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
-DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
-COMPONENTS = {  # for each coordinate, the names of a vector's component along it
-    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
-    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
-}
-CGROUPS = Path("/proc/self/cgroup")
-CGROUP_ROOT = "/sys/fs/cgroup"
-CROP_TRIES = 100  # for one that is not all missing
 BATCH_CELLS = 2**14  # of small scenes, that `predict` takes at once
-FLOOR = 0.01  # the least deviation that is scaled up to 1, in units of a band's own
+LEAST_STD = 0.01  # of a band's deviation: no smaller error or difference is scaled up to 1
+FITTED_SCENES = 512  # of each sensor, to which the regressions and the responses are fitted
+PATCH_SIDE = 16  # of the part of each scene to which a response is fitted
 SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
 
 
@@ -223,14 +167,22 @@ class WrapAround(torch.autograd.Function):
 def convolve(layer: nn.Conv2d | nn.Conv3d, x: Tensor, wraps: Wraps) -> Tensor:
     """A convolution that wraps around the periodic axes and sees 0 beyond the others."""
     # On CPUs, torch 2.13 has given non-finite bf16 weight gradients on a grid of side 2.
-    unsafe = x.is_cpu and min(x.shape[1:-1]) <= 2
+    needs_fp32 = x.is_cpu and min(x.shape[1:-1]) <= 2
     x = x.movedim(-1, 1)
     x = WrapAround.apply(x, wraps, 1) if any(wraps) else x
     conv = F.conv2d if len(wraps) == 2 else F.conv3d
     padding = [int(not wrap) for wrap in wraps]
-    with torch.autocast("cpu", enabled=False) if unsafe else contextlib.nullcontext():
-        x = conv(x.float() if unsafe else x, layer.weight, layer.bias, layer.stride, padding)
+    with torch.autocast("cpu", enabled=False) if needs_fp32 else contextlib.nullcontext():
+        x = conv(x.float() if needs_fp32 else x, layer.weight, layer.bias, layer.stride, padding)
     return x.movedim(1, -1)
+
+
+def with_random_weights(network: Network, generator: torch.Generator) -> Network:
+    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
+    for weight in probe.parameters():
+        weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+    return probe
 
 
 class GatedBlock(nn.Module):
@@ -308,7 +260,7 @@ class Skip(Affine):
         self.matrix[self.given] = slopes.float()
         self.shift.copy_(mean - mean[known] @ slopes)
         left = covariance.diagonal() - (covariance[known] * slopes).sum(0)
-        self.scale.copy_(left.clamp(min=FLOOR**2).sqrt())
+        self.scale.copy_(left.clamp(min=LEAST_STD**2).sqrt())
 
     def refit(self, seen: Tensor, x: Tensor, places: list[int], jitter: float) -> None:
         """From the target's cells `x`, and the source's bands at `places` as it would see them."""
@@ -317,7 +269,7 @@ class Skip(Affine):
         slopes = torch.linalg.solve(normal, design.T @ x.double())
         self.matrix[places] = slopes[:-1].float()
         self.shift.copy_(slopes[-1])
-        self.scale.copy_((design @ slopes - x).std(0).clamp(min=FLOOR))
+        self.scale.copy_((design @ slopes - x).std(0).clamp(min=LEAST_STD))
 
 
 class Scenes(NamedTuple):
@@ -398,7 +350,7 @@ def texture_moments(x: Tensor, like: Tensor) -> Tensor:
     Each is whitened as those of `like` would be, and bounded, so that no rare cloud decides.
     """
     moments = []
-    for lag in (0, 1, 3):
+    for lag in (0, 1, 3):  # the cells themselves, then two scales, which tell blur from noise
         other = differences(like, lag)
         other = other[~other.isnan().any(-1)]
         variances, components = torch.linalg.eigh(torch.atleast_2d(other.T.cov()))
@@ -430,12 +382,15 @@ def match_moments(simulate: Callable[[Tensor], Tensor], real: Tensor, start: Ten
         gap = observed.mean(0) - simulated(numbers).mean(0)
         return float(gap @ torch.linalg.solve(covariance, gap) + numbers.square().sum())
 
-    for _ in range(6):
+    increment = 0.01  # of the finite differences
+    for _ in range(6):  # each step is shortened until it lowers the cost
         now = simulated(numbers)
         covariance = observed.T.cov() / len(observed) + now.T.cov() / len(now)
         covariance += torch.diag(0.02 * covariance.diagonal() + 1e-12)  # or it may be singular
-        nudged = [simulated(numbers + 0.01 * each.view_as(numbers)).mean(0) for each in identity]
-        jacobian = (torch.stack(nudged) - now.mean(0)) / 0.01
+        moved = [
+            simulated(numbers + increment * each.view_as(numbers)).mean(0) for each in identity
+        ]
+        jacobian = (torch.stack(moved) - now.mean(0)) / increment
         weighted = torch.linalg.solve(covariance, jacobian.T).T
         descent = weighted @ (observed.mean(0) - now.mean(0)) - numbers.flatten()
         step = torch.linalg.solve(weighted @ jacobian.T + identity, descent).view_as(numbers)
@@ -451,7 +406,9 @@ def fit_response(x: Tensor, others: Tensor, prior_std: float) -> tuple[Tensor, T
     """
     known = ~x.isnan().any(-1, keepdim=True)
     noise = torch.randn_like(x)
-    scales = torch.tensor([prior_std, prior_std, 0.1, 0.3 * prior_std])[:, None]  # 0.1 is 0.6 cells
+    blur_std = 0.1  # a blur of about 0.6 cells
+    noise_std = 0.3 * prior_std
+    scales = torch.tensor([prior_std, prior_std, blur_std, noise_std])[:, None]
 
     def simulate(numbers: Tensor) -> Tensor:
         return apply_response(numbers * scales, x.nan_to_num(), known, noise).where(known, math.nan)
@@ -500,7 +457,9 @@ class Translator(nn.Module):
         for t, name in enumerate(self.bands):
             mean, covariance = train_set.moments(name)
             variances, components = torch.linalg.eigh(covariance)
-            matrix = components * (variances + FLOOR**2 + self.cfg.jitter**2).rsqrt() @ components.T
+            matrix = (
+                components * (variances + LEAST_STD**2 + self.cfg.jitter**2).rsqrt() @ components.T
+            )
             whitener = cast(Affine, self.whiteners[t])
             whitener.matrix.copy_(matrix)
             whitener.shift.copy_(-mean @ matrix)
@@ -511,26 +470,26 @@ class Translator(nn.Module):
         """Find how each sensor sees another's shared bands, and regress on what it sees."""
         scenes = [train_set.patches(name) for name in self.bands]
         for s, t in itertools.permutations(range(len(scenes)), 2):
-            there = self.skip(s, t)
+            onward = self.skip(s, t)
             names = list(self.bands)
-            if there.given and not (names[s] in inherited and names[t] in inherited):
-                shared = scenes[s][..., there.given], scenes[t][..., there.places]
+            if onward.given and not (names[s] in inherited and names[t] in inherited):
+                shared = scenes[s][..., onward.given], scenes[t][..., onward.places]
                 response, seen = fit_response(*shared, self.cfg.disagreement)
-                there.response.copy_(response)
+                onward.response.copy_(response)
                 known = ~scenes[s].isnan().any(-1)
-                self.skip(t, s).refit(seen[known], scenes[s][known], there.places, self.cfg.jitter)
+                self.skip(t, s).refit(seen[known], scenes[s][known], onward.places, self.cfg.jitter)
 
     def as_seen_by(self, s: int, t: int, scenes: Scenes, jitter: float = 0.0) -> Tensor:
         """Sensor s's scenes as t would see them. Of t's own bands, only the guess is known."""
-        there = self.skip(s, t)
+        onward = self.skip(s, t)
         if scenes.extra_noise is None:
-            return there(scenes.x)
+            return onward(scenes.x)
         noise = scenes.extra_noise[..., self.cfg.latent :]
         x = scenes.x + jitter * first_cell(noise)
-        seen = there(x)
-        if self.cfg.disagreement and there.places:
-            shared = x[..., there.given], scenes.known, noise[..., there.given]
-            seen[..., there.places] = apply_response(there.response, *shared)
+        seen = onward(x)
+        if self.cfg.disagreement and onward.places:
+            shared = x[..., onward.given], scenes.known, noise[..., onward.given]
+            seen[..., onward.places] = apply_response(onward.response, *shared)
         return seen
 
     def encode(self, s: int, x: Tensor, scenes: Scenes) -> tuple[Tensor, Tensor, Tensor]:
@@ -550,7 +509,7 @@ class Translator(nn.Module):
         h = torch.cat([z, w * (1 + mahalanobis_sq).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
         change = self.decoders[t](h * scenes.known, scenes.wraps)
         # Far from the training scenes, a line extrapolates better than a network: fade to it.
-        fade = 1 + (mahalanobis_sq / 3) ** 2
+        fade = 1 + (mahalanobis_sq / 3) ** 2  # it halves the correction at 3 times the usual
         change = change / fade
         if self.cfg.criterion == "CRPS" and scenes.noise.ndim:  # and to the line's own uncertainty
             change = change + (1 - 1 / fade) ** 2 * scenes.noise[..., :1]
@@ -565,7 +524,7 @@ class Translator(nn.Module):
         The cycles start from the translation `fake`, and `hidden` from the shared bands alone.
         """
         cfg = self.cfg
-        there = self.skip(s, t)
+        onward = self.skip(s, t)
         back = self.skip(t, s)
         x = scenes.x
         cycles = cfg.cycle_weight or cfg.latent_cycle_weight
@@ -575,7 +534,7 @@ class Translator(nn.Module):
             views.append(fake.detach())
         if hides:
             white = scenes.noise.flip(1)[..., scene_wide(cfg), None]
-            unknown = white * there.scale * (1 - there.shared)
+            unknown = white * onward.scale * (1 - onward.shared)
             views.append(self.as_seen_by(s, t, scenes, cfg.jitter) + unknown)
         if not views:
             return {}
@@ -618,11 +577,11 @@ class Translator(nn.Module):
                 rebuilt = self.decode(s, s, x, z, scenes)
                 terms["reconstruction"].append(average(distance(rebuilt, x, 1), known))
             for t in (other for other in range(len(batch)) if other != s):
-                there = self.skip(s, t)
+                onward = self.skip(s, t)
                 fake = self.decode(s, t, x, z, scenes)
                 fakes.append(self.whiteners[t](fake) * known)
-                change = distance(fake, there(x), FLOOR)
-                terms["shared"].append(average(change, known * there.shared))
+                change = distance(fake, onward(x), LEAST_STD)
+                terms["shared"].append(average(change, known * onward.shared))
                 for name, term in self.translate_back(s, t, fake, mean, scenes).items():
                     terms[name].append(term)
         return {name: torch.stack(each).mean(0) for name, each in terms.items()}, fakes
@@ -630,10 +589,8 @@ class Translator(nn.Module):
     def check_tiles(self, tile: int | None) -> None:
         """Refuse a changed network that its tiles would not reproduce, unless there are none."""
         fix = "Pad through `convolve`, normalize each cell alone, and let `halo` cover the reach"
-        probe = copy.deepcopy(self).cpu().eval().requires_grad_(False)
         generator = torch.Generator().manual_seed(0)
-        for weight in probe.parameters():  # a head near 0 would hide a seam
-            weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
+        probe = with_random_weights(self, generator)
 
         def run(x: Tensor, wraps: Wraps) -> Tensor:
             return probe.translate(0, 1, x, to_scenes(x, torch.zeros(()), wraps))
@@ -641,7 +598,7 @@ class Translator(nn.Module):
         side = 2 * self.halo + 4
         bands = len(self.skip(0, 1).matrix)
         x = torch.randn(1, *[side] * self.cfg.ndim, bands, generator=generator)
-        halos = [with_halo(range(2), side, wrap, self.halo) for wrap in self.cfg.wraps]
+        halos = [common.with_halo(range(2), side, wrap, self.halo) for wrap in self.cfg.wraps]
         cells, inside = zip(*halos, strict=True)
         try:
             whole = run(x, self.cfg.wraps)[0][(slice(2),) * self.cfg.ndim]
@@ -651,13 +608,6 @@ class Translator(nn.Module):
         if not (first - whole).abs().max() < 1e-5 * whole.abs().max():
             require(not tile, f"the network's tiles differ from the whole. {fix}; or set tile=null")
             say(f"the network's tiles differ from the whole, so keep tile=null. {fix}")
-
-
-def with_halo(own: range, side: int, wrap: bool, halo: int) -> tuple[Array, slice]:
-    """The cells that a tile needs along an axis, and where its `own` lie among them."""
-    before = halo if wrap else min(halo, own.start)
-    after = halo if wrap else min(halo, side - own.stop)
-    return np.arange(own.start - before, own.stop + after) % side, slice(before, before + len(own))
 
 
 class Discriminators(nn.Module):
@@ -674,10 +624,10 @@ class Discriminators(nn.Module):
         layout = torch.channels_last if cfg.ndim == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
 
-    def forward(self, shown: list[tuple[int, Tensor, Scenes, float]]) -> Tensor:
+    def forward(self, entries: list[tuple[int, Tensor, Scenes, float]]) -> Tensor:
         """(entries, B): for each (sensor, fields, their scenes, label), the squared error."""
         losses = []
-        for t, x, scenes, label in shown:
+        for t, x, scenes, label in entries:
             known = scenes.known
             for layer in self.layers[t].children():
                 x = F.leaky_relu(convolve(cast(nn.Conv2d, layer), x, scenes.wraps), 0.2)
@@ -744,13 +694,13 @@ def translation_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losse
     fakes = [(t, fake, seen[s]) for (s, t), fake in zip(pairs, translations, strict=True)]
     fixed = {name: weight.detach() for name, weight in discriminator.named_parameters()}
     as_real = [(t, fake, scenes, 1) for t, fake, scenes in fakes]
-    fooling = torch.func.functional_call(discriminator, fixed, (as_real,)).mean(0)
+    adversarial = torch.func.functional_call(discriminator, fixed, (as_real,)).mean(0)
     real = [(t, model.whiteners[t](each.x) * each.known, each, 1) for t, each in enumerate(seen)]
     errors = discriminate(real + [(t, fake.detach(), scenes, 0) for t, fake, scenes in fakes])
     return {
-        "loss": loss + cfg.adv_weight * fooling,
+        "loss": loss + cfg.adv_weight * adversarial,
         **logged,
-        "adv_generator": fooling.detach(),
+        "adv_generator": adversarial.detach(),
         "adv_real": errors[: len(real)].mean(0),
         "adv_fake": errors[len(real) :].mean(0),
     }
@@ -766,47 +716,21 @@ class Job(NamedTuple):
     world_size: int
     device: torch.device
 
-    def share(self, count: int, most: int) -> list[range]:
-        """This rank's part of `range(count)`, in pieces of at most `most`."""
+    def share(self, count: int, size: int) -> list[range]:
+        """This rank's part of `range(count)`, in pieces of at most `size`."""
         mine = range(self.rank, count, self.world_size)
-        return [mine[start : start + most] for start in range(0, len(mine), most)]
-
-
-def require_memory(size: float, what: str, keys: str) -> None:
-    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
-    for line in lines:
-        _, controller, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
-        for folder in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
-                limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
-    if size > min(limits):
-        raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
+        return [mine[start : start + size] for start in range(0, len(mine), size)]
 
 
 def claim_device(cfg: Settings) -> torch.device:
     """This rank's GPU, or the CPU."""
     gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
-    needed = ranks * (1 + cfg.workers) if gpus else ranks
-    if min(cores, float(os.environ.get("SLURM_CPUS_ON_NODE", cores))) < needed:
-        warn(f"this node's ranks lack CPUs; under SLURM, ask for --cpus-per-task={needed}")
     if not gpus and cfg.device != "cuda":
-        if cfg.device == "auto" and os.environ.get("SLURM_JOB_GPUS"):
-            warn(f"this job has GPUs, but torch {torch.__version__} finds none: it takes the CPU")
         return torch.device("cpu")
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     require(gpus >= ranks, f"device: {gpus} GPUs for {ranks} ranks; launch fewer or set device=cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    try:  # counting GPUs needs neither a recent driver nor kernels for them, but this does
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        cause = f"torch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})"
-        fix = "For a V100 or older, or a driver before 580, install its +cu126 build"
-        raise InputError(f"{cause}. {fix}; or set device=cpu") from None
+    torch.cuda.set_device(device)
     return device
 
 
@@ -821,11 +745,13 @@ def join_job(cfg: Settings, training: bool) -> Job:
         # In `predict`, a rank with little to do waits for as long as the others sample.
         timeout = datetime.timedelta(minutes=30) if training else datetime.timedelta(days=7)
         store: dist.Store = dist.HashStore()
-        rank, size = 0, 1
+        rank = 0
+        size = 1
         if dist.is_torchelastic_launched():
             store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             # The store outlives a restart, with dead ranks' addresses: each start gets new keys.
-            store = dist.PrefixStore(f"start {(store.add('arrivals', 1) - 1) // size}", store)
+            restarts = (store.add("arrivals", 1) - 1) // size
+            store = dist.PrefixStore(f"start {restarts}", store)
         gpu = device if training and device.type == "cuda" else None
         backend = "nccl" if gpu else "gloo"
         dist.init_process_group(backend, None, timeout, size, rank, store, device_id=gpu)
@@ -908,7 +834,9 @@ class Muon(torch.optim.AdamW):
         for pairs in by_shape.values():
             weights, nesterov_directions = zip(*pairs, strict=True)
             updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(max(updates.shape[1:]))
+            size = 0.2 * math.sqrt(
+                max(updates.shape[1:])
+            )  # for an RMS of 0.2, as AdamW's steps have
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
@@ -920,7 +848,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT.contiguous()
     x = F.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
-    for _ in range(5):
+    for _ in range(5):  # the coefficients are Jordan's, as in torch.optim.Muon
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
@@ -934,7 +862,8 @@ def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn
 
 def make_optimizer(cfg: Settings, model: Translator, discriminator: Discriminators) -> Muon:
     """One group of weights for each network. The discriminators are always trained by AdamW."""
-    groups = [{"params": model.parameters()}, {"params": discriminator.parameters()}]
+    groups = [{"params": model.parameters(), "peak": cfg.lr}]
+    groups.append({"params": discriminator.parameters(), "peak": cfg.adv_lr or cfg.lr})
     optimizer = Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     if cfg.optimizer == "Muon":
         coders = [each for each in model.modules() if isinstance(each, Coder)]
@@ -963,88 +892,18 @@ class Progress:
     bad_steps: int = 0  # skipped in a row
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
 
+    def remaining_steps(self, cfg: Settings) -> range:
+        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        if not cfg.samples:
+            return range(self.step, cfg.steps)
+        left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
+        return range(cfg.steps - left, cfg.steps)
 
-class StopRequest(contextlib.ExitStack):
-    """True once `max_minutes` have passed or, after `listen`, a signal has come."""
-
-    def __init__(self, max_minutes: float | None) -> None:
-        super().__init__()
-        self.deadline = time.monotonic() + 60 * (max_minutes or math.inf)
-        self.signal = ""
-        self.marker: Path | None = None  # if set, a signal is noted there at once
-
-    def __bool__(self) -> bool:
-        return bool(self.signal) or time.monotonic() > self.deadline
-
-    def listen(self) -> None:
-        with contextlib.suppress(ValueError):  # only the main thread gets signals
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-                previous = signal.signal(number, self.note)
-                self.callback(signal.signal, number, previous or signal.SIG_DFL)
-
-    def note(self, number: int, _: object) -> None:
-        self.signal = self.signal or signal.Signals(number).name
-        if self.marker:
-            self.mark(self.marker)
-
-    def mark(self, path: Path) -> None:
-        """Tell a job script that the work is saved but unfinished, and why."""
-        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
-
-
-def to_png(panels: Sequence[Tensor]) -> bytes:
-    """Normalized fields, or the middle slices of boxes, in greys from -3 to 3. Black is missing."""
-    planes = torch.stack([x[len(x) // 2] if x.ndim == 3 else x for x in panels]).float().cpu()
-    greys = (128 + 42 * planes).clamp(1, 255).nan_to_num()
-    greys = F.interpolate(greys[None], scale_factor=max(192 // max(greys.shape[1:]), 1))[0]
-    rows = F.pad(greys, (4, 0)).transpose(0, 1).flatten(1).byte()  # a row's first 0 is its filter
-    header = struct.pack(">2I5B", rows.shape[1] - 1, len(rows), 8, 0, 0, 0, 0)
-    png = b"\x89PNG\r\n\x1a\n"
-    for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(rows.numpy().tobytes()), b"IEND"):
-        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    return png
-
-
-class Trackers:
-    """TensorBoard and Weights & Biases, on the first rank. Each goes on across a resume."""
-
-    def __init__(self, cfg: Settings, job: Job, folder: common.RunFolder) -> None:
-        self.board = self.wandb = None
-        self.pictures = folder.path / "pictures"
-        if "tensorboard" in cfg.trackers and job.rank == 0:
-            writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-            board = writer(folder.path / "tensorboard", purge_step=folder.saved_step + 1)
-            self.board = folder.enter_context(board)
-        if "wandb" in cfg.trackers and job.rank == 0:
-            if not (identity := folder.path / "wandb_id").exists():
-                common.write_atomically(identity, os.urandom(16).hex().encode())
-            name = folder.path.resolve().name
-            same_run = {"id": identity.read_text(), "resume": "allow", "name": name, "group": name}
-            wandb = importlib.import_module("wandb")
-            run = wandb.init(dir=folder.path, config=folder.constants["config"], **same_run)
-            run.define_metric("*", step_metric="step")  # its own step cannot go back after a crash
-            self.wandb = folder.enter_context(run)
-
-    def log(self, step: int, line: dict[str, float]) -> None:
-        if self.board and line:
-            for name, value in line.items():
-                self.board.add_scalar(name, value, step)
-            self.board.flush()  # or a kill would lose points from before the checkpoint
-        if self.wandb and line:
-            self.wandb.log({"step": step} | line)
-
-    def show(self, step: int, panels: Sequence[Tensor]) -> None:
-        """Save a picture of some fields (*grid) side by side: an input, the truth and a member."""
-        path = self.pictures / f"{step:07d}.png"
-        self.pictures.mkdir(exist_ok=True)
-        common.write_atomically(path, png := to_png(panels))
-        if self.board:
-            summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary()
-            summary.value.add(tag="validation").image.encoded_image_string = png
-            self.board.file_writer.add_summary(summary, step)
-        if self.wandb and importlib.util.find_spec("PIL"):  # wandb reads images with it
-            image = importlib.import_module("wandb").Image(str(path))
-            self.wandb.log({"step": step, "validation": image})
+    def pop_losses(self) -> dict[str, float]:
+        """Their means since the log's last line."""
+        means = {name: statistics.fmean(values) for name, values in self.losses.items()}
+        self.losses.clear()
+        return means
 
 
 def seed_torch(cfg: Settings, job: Job, step: int) -> None:
@@ -1077,23 +936,26 @@ def all_reduce_metrics(job: Job, metrics: Losses, stop: bool) -> tuple[dict[str,
 class DivergenceCheck:
     """A finite gradient can still wreck the weights, so they are tried before they are saved."""
 
-    def __init__(self, trial: Callable[[], dict[str, float]], folder: common.RunFolder) -> None:
-        self.trial = trial
+    def __init__(self, trainer: "Trainer", data: "Examples", step: int, folder: RunFolder) -> None:
+        self.trial = functools.partial(
+            mean_losses, trainer.cfg, trainer.job, trainer.local_losses, data, step
+        )
         self.folder = folder
-        self.first_loss = sum(trial().values())
+        self.first_loss = sum(self.trial().values())
         self.first_step = folder.saved_step
         self.failures = 0  # in a row
 
     def passes(self, step: int, last_chance: bool) -> bool:
         loss = sum(self.trial().values())
-        diverged = not abs(loss) < DIVERGED * max(1, abs(self.first_loss))
-        self.failures = self.failures + 1 if diverged else 0
-        if diverged:
-            cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
-            if last_chance or self.failures == MAX_BAD_STEPS:
-                self.give_up(f"{cause} at step {step}")
-            say(f"step {step}: not saved, as {cause}")  # it may yet recover
-        return not diverged
+        if abs(loss) < DIVERGED * max(1, abs(self.first_loss)):
+            self.failures = 0
+            return True
+        self.failures += 1
+        cause = f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g}"
+        if last_chance or self.failures == MAX_BAD_STEPS:
+            self.give_up(f"{cause} at step {step}")
+        say(f"step {step}: not saved, as {cause}")  # it may yet recover
+        return False
 
     def give_up(self, cause: str) -> NoReturn:
         kept = f"{self.folder.latest} is intact, at step {self.folder.saved_step}"
@@ -1121,43 +983,10 @@ def mean_losses(
     return {name: sum(each[name] for each in ranks) / count for name in ranks[0]}
 
 
-def summarize(cfg: Settings, progress: Progress, waits: list[float], since: float) -> Json:
-    """The means since the log's last line, from when the time is counted too."""
-    line = {name: statistics.fmean(values) for name, values in progress.losses.items()}
-    seconds = time.monotonic() - since
-    line["samples_per_second"] = len(waits) * cfg.batch_size / seconds
-    line["data_wait_share"] = sum(waits) / seconds
-    progress.losses.clear()
-    waits.clear()
-    return line
-
-
-def open_run(cfg: Settings, job: Job, latest: Path) -> tuple[Settings, Checkpoint, Checkpoint]:
-    """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
-    saved = common.load_checkpoint(latest, SCRIPT, PROGRAM) if latest.exists() else {}
-    fix = "restore it or use a new run_dir"
-    cfg = cfg.over(saved.get("config", {}), (*MODEL_KEYS, *RESUME_KEYS), cfg.run_dir, fix)
-    if cfg.batch_size != AUTO and cfg.batch_size < job.world_size:
-        raise InputError(f"batch_size leaves some of the {job.world_size} ranks idle; raise it")
-    for name in cfg.trackers:
-        require(importlib.util.find_spec(name), f"trackers: install {name} with pip")
-    parent = {}
-    if cfg.init_from and not saved:
-        parent = common.load_checkpoint(cfg.init_from, SCRIPT, PROGRAM)
-        before = common.restore(Settings, parent["config"]).values()
-        now = cfg.values(key for key in MODEL_KEYS if key not in RETRAINABLE_KEYS)
-        common.require_same(before, now, cfg.init_from, "match it or drop init_from")
-        for key in MODEL_KEYS:
-            cfg.choose(key, before[key], "as in init_from")
-    return cfg, saved, parent
-
-
-def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = f"the checkpoint holds another network ({str(error).splitlines()[1].strip()})"
-        raise InputError(f"{cause}; use the script that wrote it, or a new run_dir") from None
+def micro_batches(cfg: Settings, job: Job, data: "Examples", step: int) -> list[Batch]:
+    """This rank's part of a step's global batch."""
+    pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
+    return [data.batch(step, piece) for piece in pieces]
 
 
 def renumber_sensors(weights: dict[str, Tensor], before: Bands, now: Bands) -> dict[str, Tensor]:
@@ -1166,41 +995,10 @@ def renumber_sensors(weights: dict[str, Tensor], before: Bands, now: Bands) -> d
     moved = {}
     for name, weight in weights.items():
         kind, *rest = name.split(".")
-        count = {"skips": 2, "shared": 0}.get(kind, 1)  # of the sensors that it belongs to
+        count = {"skips": 2, "shared": 0}.get(kind, 1)  # sensors' places that follow in its name
         if set(rest[:count]) <= set(places):
             moved[".".join([kind, *[places[at] for at in rest[:count]], *rest[count:]])] = weight
     return moved
-
-
-def build_networks(
-    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
-) -> tuple[Translator, Discriminators]:
-    bands = train_set.bands
-    with torch.device("meta"):  # count the weights before any is allocated
-        both = nn.ModuleList([Translator(cfg, bands, {}), Discriminators(cfg, bands)])
-    size = sum(weight.nbytes for weight in both.parameters())
-    require_memory(5 * size, "the network, with its gradients and averages,", "widths")
-    sample = sum(x.nbytes for x in train_set.batch(0, [0]).x)
-    held = (cfg.workers + 2) * cfg.batch_size / job.world_size
-    require_memory(held * sample, "the data", "batch_size or crop")
-    torch.manual_seed(cfg.seed)
-    model = Translator(cfg, bands, train_set.norms)
-    discriminator = Discriminators(cfg, bands)
-    model.check_tiles(cfg.tile)
-    if saved:
-        load_weights(model, saved["model"])
-        load_weights(discriminator, saved["discriminator"])
-    else:
-        model.fit_skips(train_set)
-        if parent:
-            weights = renumber_sensors(parent["ema"], parent["bands"], bands)
-            load_weights(model, model.state_dict() | weights)
-        if parent and parent["config"]["adv_widths"] == cfg.adv_widths:
-            weights = renumber_sensors(parent["discriminator"], parent["bands"], bands)
-            load_weights(discriminator, discriminator.state_dict() | weights)
-        if cfg.disagreement:
-            model.fit_responses(train_set, parent.get("bands", {}))
-    return model.to(job.device), discriminator.to(job.device)
 
 
 @torch.no_grad()
@@ -1241,145 +1039,208 @@ def illustrate(cfg: Settings, model: Translator, valid_set: "Examples") -> list[
     return [y.where(scenes.known > 0, math.nan)[0, ..., band] for y in (skip(seen), x, member)]
 
 
+class Trainer:
+    """All that a step changes: the weights under DDP, the optimizer, the EMA and the progress."""
+
+    def __init__(
+        self,
+        cfg: Settings,
+        job: Job,
+        model: Translator,
+        discriminator: Discriminators,
+        saved: Checkpoint,
+    ) -> None:
+        self.cfg = cfg
+        self.job = job
+        self.model = model
+        self.discriminator = discriminator
+        self.ddps = [distribute(cfg, job, network) for network in (model, discriminator)]
+        self.networks = Networks(model, self.ddps[0], discriminator, self.ddps[1])
+        self.local_networks = Networks(model, model, discriminator, discriminator)
+        self.optimizer = make_optimizer(cfg, model, discriminator)
+        fp16 = compute_dtype(cfg, job.device) == torch.float16
+        self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
+        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.names = [name for name, _ in model.named_parameters()]
+        self.progress = common.restore(Progress, saved)
+        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
+            self.optimizer.load_state_dict(
+                self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            )
+            self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
+            self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
+            self.ema.num_updates = saved["ema_updates"]
+
+    def state_dict(self) -> Checkpoint:
+        averages = dict(zip(self.names, self.ema.shadow_params, strict=True))
+        return dataclasses.asdict(self.progress) | {
+            "model": self.model.state_dict(),
+            "ema": self.model.state_dict() | averages,
+            "ema_updates": self.ema.num_updates,
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+            "discriminator": self.discriminator.state_dict(),
+            "bands": self.model.bands,
+        }
+
+    def local_losses(self, batch: Batch) -> Losses:
+        """Not through DDP, so not for training."""
+        return translation_losses(self.cfg, self.local_networks, batch)
+
+    def backward(self, batches: list[Batch]) -> Losses:
+        """Accumulate and clip the gradients. Return this rank's share of each metric."""
+        cfg = self.cfg
+        job = self.job
+        totals: Losses = {}
+        for batch in batches:
+            with contextlib.ExitStack() as accumulating:
+                if batch is not batches[-1] or job.world_size == 1:
+                    for ddp in self.ddps:
+                        accumulating.enter_context(ddp.no_sync())
+                with autocast(cfg, job.device):
+                    losses = translation_losses(cfg, self.networks, batch)
+                means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
+                self.scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
+            for name, mean in zip(losses, means.detach(), strict=True):
+                totals[name] = totals.get(name, 0) + mean
+        self.scaler.unscale_(self.optimizer)
+        limit = cfg.grad_clip or math.inf
+        totals["grad_norm"] = clip_grad_norm_(self.model.parameters(), limit) / job.world_size
+        if cfg.adv_weight:
+            norm = clip_grad_norm_(self.discriminator.parameters(), limit)
+            totals["adv_grad_norm"] = norm / job.world_size
+        return totals
+
+    def step(self, batches: list[Batch], schedule_step: int, stop: object = False) -> bool:
+        """Train on one step's micro-batches. Return whether `stop` is true on any rank."""
+        cfg = self.cfg
+        progress = self.progress
+        seed_torch(cfg, self.job, progress.step + 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * schedule(cfg, schedule_step)
+        metrics, stopping = all_reduce_metrics(self.job, self.backward(batches), bool(stop))
+        progress.step += 1
+        progress.samples_seen += cfg.batch_size
+        if math.isfinite(sum(metrics.values())):
+            self.scaler.step(self.optimizer)
+            self.ema.update()
+            progress.bad_steps = 0
+            for name, value in metrics.items():
+                progress.losses.setdefault(name, []).append(value)
+        else:
+            progress.bad_steps += 1
+            say(f"step {progress.step}: skipped, as the gradient is not finite")
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return stopping
+
+    def validate(self, valid_set: "Examples", folder: RunFolder) -> Json:
+        """Score the averaged weights, and draw a picture."""
+        with (
+            self.ema.average_parameters(),
+            evaluating(self.cfg, self.job, self.model, self.discriminator),
+        ):
+            scores = validate(self.cfg, self.job, self.local_networks, valid_set)
+            if self.job.rank == 0:
+                folder.show(self.progress.step, illustrate(self.cfg, self.model, valid_set))
+        return scores
+
+    def rescore_best(self, valid_set: "Examples", path: Path) -> None:
+        """The validation data may have changed since best.pt was saved."""
+        with evaluating(self.cfg, self.job):
+            model = load(path, self.job.device)
+            networks = self.local_networks._replace(model=model, forward=model)
+            scores = validate(self.cfg, self.job, networks, valid_set)
+        self.progress.best = scores["valid_loss"]
+
+    def announce(self, steps: range) -> None:
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        dtype = compute_dtype(self.cfg, self.job.device)
+        say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
+        step = self.progress.step
+        say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
+
+
+def build_trainer(
+    cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
+) -> Trainer:
+    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    bands = train_set.bands
+    with torch.device("meta"):  # count the weights before any is allocated
+        empty = [Translator(cfg, bands, {}), Discriminators(cfg, bands)]
+    common.require_memory_to_train(cfg, empty, sum(x.nbytes for x in train_set.batch(0, [0]).x))
+    torch.manual_seed(cfg.seed)
+    model = Translator(cfg, bands, train_set.norms)
+    discriminator = Discriminators(cfg, bands)
+    model.check_tiles(cfg.tile)
+    if saved:
+        common.load_weights(model, saved["model"])
+        common.load_weights(discriminator, saved["discriminator"])
+    else:
+        model.fit_skips(train_set)
+        if parent:
+            weights = renumber_sensors(parent["ema"], parent["bands"], bands)
+            common.load_weights(model, model.state_dict() | weights)
+        if parent and parent["config"]["adv_widths"] == cfg.adv_widths:
+            weights = renumber_sensors(parent["discriminator"], parent["bands"], bands)
+            common.load_weights(discriminator, discriminator.state_dict() | weights)
+        if cfg.disagreement:
+            model.fit_responses(train_set, parent.get("bands", {}))
+    return Trainer(cfg, job, model.to(job.device), discriminator.to(job.device), saved)
+
+
 def train(cfg: Settings, job: Job) -> None:
     """Start the run in `run_dir`, or resume it."""
-    stop = StopRequest(cfg.max_minutes)
-    with common.RunFolder(cfg.run_dir) as folder, stop:
-        cfg, saved, parent = open_run(cfg, job, folder.latest)
+    with RunFolder(cfg.run_dir) as folder, common.StopRequest(cfg.max_minutes) as stop:
+        cfg, saved, parent = SCRIPT.open_run(cfg)
         train_set, valid_set = load_data(cfg, job.device, saved, parent)
-        model, discriminator = build_networks(cfg, job, train_set, saved, parent)
-        ddps = [distribute(cfg, job, network) for network in (model, discriminator)]
-        networks = Networks(model, ddps[0], discriminator, ddps[1])
-        optimizer = make_optimizer(cfg, model, discriminator)
-        dtype = compute_dtype(cfg, job.device)
-        scaler = torch.GradScaler(job.device.type, enabled=dtype == torch.float16)
-        ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
-        names = [name for name, _ in model.named_parameters()]
-        progress = common.restore(Progress, saved)
-        if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-            scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-            ema.shadow_params = [saved["ema"][name].to(job.device) for name in names]
-            ema.num_updates = saved["ema_updates"]
-        del saved, parent
-
-        def training_state() -> Checkpoint:
-            return dataclasses.asdict(progress) | {
-                "model": model.state_dict(),
-                "ema": model.state_dict() | dict(zip(names, ema.shadow_params, strict=True)),
-                "ema_updates": ema.num_updates,
-                "optimizer": optimizer.state_dict()["state"],
-                "scaler": scaler.state_dict(),
-                "discriminator": discriminator.state_dict(),
-                "bands": model.bands,
-            }
-
-        def read_batches(step: int) -> list[Batch]:
-            pieces = job.share(cfg.batch_size, cfg.micro_batch or cfg.batch_size)
-            return [train_set.batch(step, piece) for piece in pieces]
-
-        steps = range(progress.step, cfg.steps)  # on the schedule
-        if cfg.samples:  # batch_size may have changed along the way
-            left = math.ceil((cfg.samples - progress.samples_seen) / cfg.batch_size)
-            steps = range(cfg.steps - left, cfg.steps)
+        trainer = build_trainer(cfg, job, train_set, saved, parent)
+        del saved, parent  # to free their memory
+        progress = trainer.progress
+        steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        weights = sum(weight.numel() for weight in model.parameters())
-        say(f"{weights:,} weights, {job.world_size} ranks on {job.device.type}, {dtype}")
-        verb = "resuming" if progress.step else "starting"
-        say(f"{verb} at step {progress.step} of {progress.step + len(steps)}")
-        folder.begin(cfg.values(), PROGRAM, train_set.fields, train_set.norms, progress.step)
-        trackers = Trackers(cfg, job, folder)
-        if valid_set and (best := folder.path / "best.pt").exists():  # its data may have changed
-            with evaluating(cfg, job):
-                averaged = load(best, job.device)
-                earlier = Networks(averaged, averaged, discriminator, discriminator)
-                progress.best = validate(cfg, job, earlier, valid_set)["valid_loss"]
-        unwrapped = Networks(model, model, discriminator, discriminator)
-        trial_losses = functools.partial(translation_losses, cfg, unwrapped)
-        trial = functools.partial(mean_losses, cfg, job, trial_losses, train_set, steps[0])
-        divergence = DivergenceCheck(trial, folder)
-        reader = common.prefetch(read_batches, steps, cfg.workers)
-        bar = common.progress_bar("training", steps, progress.step)
-        waits = []
-        since = time.monotonic()
+        trainer.announce(steps)
+        folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
+        if valid_set and folder.best.exists():
+            trainer.rescore_best(valid_set, folder.best)
+        divergence = DivergenceCheck(trainer, train_set, steps[0], folder)
+        read = functools.partial(micro_batches, cfg, job, train_set)
+        reader = common.BatchReader(cfg, read, steps, progress.step)
         stop.listen()
 
-        for schedule_step, (batches, waited) in zip(bar, reader, strict=True):
-            waits.append(waited)
-            seed_torch(cfg, job, progress.step + 1)
-            optimizer.param_groups[0]["lr"] = cfg.lr * schedule(cfg, schedule_step)
-            optimizer.param_groups[1]["lr"] = (cfg.adv_lr or cfg.lr) * schedule(cfg, schedule_step)
-            totals: Losses = {}
-            for batch in batches:
-                sync_gradients = batch is batches[-1] and job.world_size > 1
-                with contextlib.ExitStack() as accumulating:
-                    if not sync_gradients:
-                        for ddp in ddps:
-                            accumulating.enter_context(ddp.no_sync())
-                    with autocast(cfg, job.device):
-                        losses = translation_losses(cfg, networks, batch)
-                    means = torch.stack(list(losses.values())).sum(1) / cfg.batch_size
-                    scaler.scale(means.sum() * job.world_size).backward()  # DDP takes the mean
-                for name, mean in zip(losses, means.detach(), strict=True):
-                    totals[name] = totals.get(name, 0) + mean
-            scaler.unscale_(optimizer)
-            grad_norm = clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-            totals["grad_norm"] = grad_norm / job.world_size
-            if cfg.adv_weight:
-                grad_norm = clip_grad_norm_(discriminator.parameters(), cfg.grad_clip or math.inf)
-                totals["adv_grad_norm"] = grad_norm / job.world_size
-
-            metrics, stopping = all_reduce_metrics(job, totals, bool(stop))
-            step = progress.step = progress.step + 1
-            progress.samples_seen += cfg.batch_size
-            if math.isfinite(sum(metrics.values())):
-                scaler.step(optimizer)
-                ema.update()
-                progress.bad_steps = 0
-                for name, value in metrics.items():
-                    progress.losses.setdefault(name, []).append(value)
-            else:
-                progress.bad_steps += 1
-                say(f"step {step}: skipped, as the gradient is not finite")
-                if progress.bad_steps >= MAX_BAD_STEPS:
-                    divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
-            scaler.update()
-            optimizer.zero_grad()
-
+        for schedule_step, batches in reader:
+            stopping = trainer.step(batches, schedule_step, stop)
+            if progress.bad_steps >= MAX_BAD_STEPS:
+                divergence.give_up(f"{MAX_BAD_STEPS} non-finite gradients in a row")
+            step = progress.step
             last = schedule_step == steps[-1]
+
             line = {}
             if step % cfg.log_every == 0 or last:
-                line = summarize(cfg, progress, waits, since)
-                line["lr"] = optimizer.param_groups[0]["lr"]
-                since = time.monotonic()
+                line = progress.pop_losses() | reader.speed()
+                line["lr"] = trainer.optimizer.param_groups[0]["lr"]
             if valid_set and (step % cfg.valid_every == 0 or last):
-                with ema.average_parameters(), evaluating(cfg, job, model, discriminator):
-                    line |= validate(cfg, job, unwrapped, valid_set)
-                    if job.rank == 0:
-                        trackers.show(step, illustrate(cfg, model, valid_set))
+                line |= trainer.validate(valid_set, folder)
             folder.log(step, line)
-            trackers.log(step, line)
 
+            files = []
             valid_loss = line.get("valid_loss", math.inf)
-            files = ["best.pt"] if valid_loss < progress.best else []
+            if valid_loss < progress.best:
+                files.append("best.pt")
             if cfg.snapshot_every and step % cfg.snapshot_every == 0:
                 files.append(f"snapshot_{step:07d}.pt")
+            # A periodic save waits while steps are being skipped, as the weights may be the cause.
             due = step % cfg.checkpoint_every == 0 or divergence.failures
-            if last or stopping or (due and not progress.bad_steps):  # the weights may be the cause
+            if last or stopping or (due and not progress.bad_steps):
                 files.append("checkpoint.pt")
             if files and divergence.passes(step, last_chance=last or stopping):
                 progress.best = min(progress.best, valid_loss)
                 for name in files:
-                    folder.save(name, training_state())
+                    folder.save(name, trainer.state_dict())
             if stopping:
                 break
-        if last:
-            dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
-            say(f"finished at step {step}: {folder.latest}")
-        else:
-            common.on_first_rank(stop.mark, folder.path / "stopped")
-            say(f"stopped at step {step}; the same command resumes")
+        folder.end(step, last, stop)
 
 
 # The data
@@ -1440,7 +1301,7 @@ def fit_band_norms(cfg: Settings, bands: Bands, train: Split) -> Norms:
         transform = cast(Transforms, tuple(transforms[at] for at in places))
         epsilon = tuple(epsilons[at] for at in places)
         vectors = band_vectors(cfg, bands, name)
-        norms[name] = fit_norm(cfg, fields, transform, epsilon, vectors)
+        norms[name] = common.fit_norm(cfg, fields, transform, epsilon, vectors)
     for band in order:
         owners = [(norms[name], own.index(band)) for name, own in bands.items() if band in own]
         means = torch.stack([norm.mean[at] for norm, at in owners])
@@ -1466,223 +1327,6 @@ def inherit_band_norms(bands: Bands, norms: Norms, parent: Checkpoint) -> None:
             norm.std[places] = old.std[old_places]
 
 
-def locate_extreme(norm: Normalization, fields: Fields, channel: int, upper: bool) -> str:
-    value = (norm.maximum if upper else norm.minimum)[channel].item()
-    where = fields.locate(int(norm.extreme_rows[int(upper), channel]), channel)
-    return f"{where} holds {value:g} in channel {channel}"
-
-
-def report_values(norm: Normalization, fields: Fields) -> None:
-    """Say what these fields hold, and refuse what no model can take."""
-    for part in fields.parts[1:]:
-        require_paired(fields.parts[0], part)
-    grid = "x".join(map(str, fields.grid))
-    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
-    for first, *others in (part.paths for part in fields.parts):
-        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
-    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
-    for channel, (low, high, missing) in enumerate(table.tolist()):
-        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
-        size = max(high, -low)
-        largest = locate_extreme(norm, fields, channel, upper=high > -low)
-        if len(fields.grid) == 1:  # a table of parameters
-            row = int(norm.empty[:, channel].int().argmax())
-            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
-        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
-            raise InputError(f"{largest}; mark missing values with NaN")
-        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
-            warn(f"{largest}; if that means missing, make it NaN")
-        if norm.log[channel] and low + norm.epsilon[channel] <= 0:
-            lowest = locate_extreme(norm, fields, channel, upper=False)
-            raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
-
-
-def resume_norms(saved: Checkpoint, train: Split, accept_changed_data: bool) -> Norms:
-    """A run's own normalization. Its data is read again only if it was touched."""
-    shapes = {f"the shape of {fields.name}": fields.shape for fields in train.values()}
-    fix = "restore it or use a new run_dir"
-    common.require_same(
-        saved["shapes"], dict.fromkeys(saved["shapes"]) | shapes, saved["path"], fix
-    )
-    norms = common.norms_in(saved)
-    for name, fields in train.items():
-        old = new = norms[name]
-        if not fields.files or fields.stamp() != saved["stamps"].get(name):
-            new = norms[name] = old.measure(fields)  # alone: a node may have files of its own
-        report_values(new, fields)
-        a, b = (torch.stack([n.minimum, n.maximum, n.missing, n.sample_std]) for n in (old, new))
-        same_checksums = not len(old.checksums) or torch.equal(old.checksums, new.checksums)
-        if not (same_checksums and torch.allclose(a, b, atol=1e-9 * b[1].abs().max().item())):
-            change = f"{fields.name} ({fields.parts[0].chosen.path}) has changed since it was read"
-            require(accept_changed_data, f"{change}; {fix}, or set accept_changed_data=true")
-            warn(f"{change}; the model keeps its old normalization")
-    return norms
-
-
-def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> Normalization:
-    """Measure the fields that a model is given, and warn if they are unlike those of training."""
-    common.require_alike(
-        norm.about, fields.description, "channels", "place", "step", slack=math.inf
-    )
-    other = norm.measure(fields, shared)
-    report_values(other, fields)
-    is_table = len(fields.grid) == 1  # a network knows nothing of parameters beyond their range
-    table = torch.stack([norm.minimum, norm.maximum, other.minimum, other.maximum]).flatten(1).T
-    for channel, (low, high, new_low, new_high) in enumerate(table.tolist()):
-        slack = (high - low or 1e-3 * abs(high)) / (100 if is_table else 1)
-        narrow = not is_table and 0 < new_high - new_low < (high - low) / 1000
-        if narrow or new_low < low - slack or new_high > high + slack:
-            found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
-            doubt = "the model must extrapolate" if is_table else "are the units the same?"
-            warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
-    return other
-
-
-def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
-    """What tells the files of a glob apart: the words and numbers that they do not all share."""
-    names = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    for end in (0, -1):
-        while all(names) and len({name[end] for name in names}) == 1:
-            for name in names:
-                del name[end]
-    return [tuple(int(word) if word.isdecimal() else word for word in name) for name in names]
-
-
-def require_paired(a: common.Part, b: common.Part, slack: float = 0.1) -> None:
-    """Refuse partners of other lengths, places or dates, or whose files' names are out of step."""
-    first = file_labels(a.paths)
-    second = file_labels(b.paths)
-    shared = set(first) & set(second)
-    if len(a.rows) != len(b.rows):
-        names = zip(a.paths + b.paths, first + second, strict=True)
-        alone = [path for path, label in names if shared and label not in shared]
-        counts = f"{a.chosen.path} has {len(a.rows)} samples, and {b.chosen.path} {len(b.rows)}"
-        cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
-        raise InputError(f"{cause}: {counts}")
-    common.require_alike(a.description, b.description, "place", slack=slack)
-    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
-        common.require_alike(a.description, b.description, "times")
-        for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
-            if first[file] != second[file] and shared & {first[file], second[file]}:
-                pair = f"{a.paths[file]} is paired with {b.paths[file]}: does each lack a file?"
-                if first[1:] == second[:-1] or first[:-1] == second[1:]:  # as in forecasting a step
-                    return warn(pair)
-                raise InputError(f'{pair} If the pairs are right, give one source its "rows"')
-
-
-def circles_the_globe(about: Json) -> bool:
-    """Whether a description's longitudes go once around, along the last axis."""
-    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
-    return bool(np.allclose(abs(spans), 360, atol=0.05))
-
-
-def find_vectors(cfg: Settings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
-    """The declared vectors and the described ones; and -1 for axes that run south or west."""
-    senses = np.ones(cfg.ndim)
-    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
-    for kinds, pattern in COMPONENTS.items():
-        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
-        if corners and cfg.augment:
-            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
-            axis = int(np.argmax(np.abs(spans)))
-            senses[axis] = np.sign(spans[axis])
-            names = [
-                each.get("standard_name") or each.get("name", "") for each in about["channels"]
-            ]
-            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
-    described = set(itertools.chain(*components.values()))
-    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
-        kept = [vector for vector in declared if described.isdisjoint(vector)]
-        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
-    if lone := sorted(described - set(itertools.chain(*declared))):
-        raise InputError(
-            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
-        )
-    return declared, senses
-
-
-def fit_norm(
-    cfg: Settings,
-    fields: Fields,
-    transform: Transforms,
-    epsilon: Epsilons,
-    declared: Vectors,
-    target: Normalization | None = None,
-) -> Normalization:
-    """A vector gets no shift and one scale, which commutes with every symmetry.
-
-    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
-    and of an input whose `target` has logs in the same channels.
-    """
-    vectors, _ = find_vectors(cfg, declared, fields.description)
-    used = [channel for vector in vectors for channel in vector]
-    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
-        choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
-        raise InputError(
-            f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
-        )
-    norm = Normalization.fit(fields, "none", 0.0, shared=True)
-    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
-    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    # An overdensity has its floor at -1. A hair below 0 is only rounding.
-    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
-    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
-    if target and target.channels == fields.channels:
-        logs, shifts = target.log.flatten(), target.epsilon.flatten()
-        long_tailed |= logs
-        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
-    long_tailed[used] = False
-    if transform == AUTO:
-        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
-    names: Transforms = common.one_each(
-        transform, fields.channels, "transform", f"for {fields.name}"
-    )
-    if "log" in names:
-        epsilons *= torch.tensor([name == "log" for name in names])
-        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
-        norm = Normalization.fit(fields, names, epsilon, shared=True)
-    report_values(norm, fields)
-    require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
-    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
-    for vector in map(list, vectors):
-        norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
-        norm.mean[vector] = 0
-    if cfg.augment and len(fields.grid) > 1 and fields.name != "static":
-        warn_of_vectors(fields.name, norm, vectors)
-    return norm
-
-
-def warn_of_vectors(name: str, norm: Normalization, declared: Vectors) -> None:
-    """Adjacent channels, one for each axis, that take both signs and are of one size."""
-    signed = ((norm.minimum < 0) & (norm.maximum > 0) & ~norm.log).flatten()
-    signed[[channel for vector in declared for channel in vector]] = False
-    for first in range(norm.channels - len(norm.grid) + 1):
-        group = list(range(first, first + len(norm.grid)))
-        if signed[group].all() and norm.sample_std[group].max() < 2 * norm.sample_std[group].min():
-            signed[group] = False
-            warn(f"channels {group} of {name} look like a vector; if so, declare it for augment")
-
-
-def hide_unseen(fields: Fields, norm: Normalization, factor: int = 1) -> None:
-    """Cells that training never saw count as missing, whatever they hold now."""
-    if norm.grid == tuple(side * factor for side in fields.grid) and norm.missing.any():
-        blocks = [size for side in fields.grid for size in (side, factor)]
-        unseen = norm.never_seen.numpy().reshape(-1, *blocks)
-        fields.hidden = np.asarray(unseen.all(tuple(range(2, unseen.ndim, 2))))
-
-
-def blank_rows(fields: Split, norms: Norms, whole_cells: bool = False) -> Array:
-    """(N,): true for the samples that have no data in some field, and would have a loss of 0."""
-    blank = np.zeros(1, bool)
-    for name, each in fields.items():
-        empty = norms[name].empty.any(1) if whole_cells else norms[name].empty.all(1)
-        blank = blank | empty.numpy()
-        require(not blank.all(), f"{each.locate(0)} is all NaN, and so are the others")
-        if rows := empty.nonzero().flatten().tolist():
-            warn(f"{each.locate(rows[0])} lacks data; such samples ({len(rows)}) are left out")
-    return blank
-
-
 class Examples:
     """The training or validation set. The sensors' scenes are unpaired, so each has its order."""
 
@@ -1696,14 +1340,16 @@ class Examples:
         self.device = device
         declared = {name: band_vectors(cfg, bands, name) for name in bands}
         self.vectors = {
-            name: find_vectors(cfg, declared[name], norms[name].about) for name in bands
+            name: common.find_vectors(cfg, declared[name], norms[name].about) for name in bands
         }
         # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
-        self.holed = {name: bool(cfg.crop and norm.missing.any()) for name, norm in norms.items()}
+        self.has_missing = {
+            name: bool(cfg.crop and norm.missing.any()) for name, norm in norms.items()
+        }
         self.rows = {}
         self.shufflers = {}
         for place, (name, own) in enumerate(fields.items()):
-            blank = blank_rows({name: own}, norms, whole_cells=True)
+            blank = common.blank_rows({name: own}, norms, whole_cells=True)
             self.rows[name] = np.flatnonzero(~blank).tolist()
             size = [min(side, cfg.crop or side) for side in own.grid]
             seeds = [cfg.seed, common.ORDER, place]
@@ -1717,13 +1363,15 @@ class Examples:
     def read(self, name: str, index: int, rng: np.random.Generator, augment: bool) -> Tensor:
         """(bands, *sides) in physical units. In validation, a sensor that has run out gives NaN."""
         rows = self.rows[name]
-        device = None if self.holed[name] else self.device
-        for _ in range(CROP_TRIES):
+        device = None if self.has_missing[name] else self.device
+        for _ in range(common.CROP_TRIES):
             crop = self.shufflers[name].crop(rng, augment)
             x = self.fields[name].read(rows[index % len(rows)], crop.cells, device)
-            if not (self.holed[name] and x.isnan().any(0).all()):
+            if not (self.has_missing[name] and x.isnan().any(0).all()):
                 break
-        return crop.apply_symmetry(x, *self.vectors[name]) if index < len(rows) else x * math.nan
+        if index >= len(rows):
+            return x * math.nan
+        return crop.apply_symmetry(x, *self.vectors[name])
 
     def encode(self, name: str, scenes: list[Tensor]) -> Tensor:
         x = to_device(torch.stack(scenes), self.device)
@@ -1748,16 +1396,18 @@ class Examples:
     def patches(self, name: str) -> Tensor:
         """(N, *sides, bands): small parts of many scenes."""
         parts = []
-        for index in common.spread_out(len(self.rows[name]), 512):
+        for index in common.spread_out(len(self.rows[name]), FITTED_SCENES):
             x = self.read(name, index, common.sample_rng(self.cfg.seed, None, index), False)
-            parts.append(x[:, *[slice(16)] * self.cfg.ndim].clone())
+            parts.append(x[:, *[slice(PATCH_SIDE)] * self.cfg.ndim].clone())
         return self.encode(name, parts).cpu()
 
     def moments(self, name: str) -> tuple[Tensor, Tensor]:
         """The mean and covariance of the normalized bands, over many scenes' whole cells."""
         fields = self.fields[name]
         total = torch.zeros((), dtype=torch.float64)
-        for row, cells in itertools.product(common.spread_out(len(fields), 512), fields.slabs()):
+        for row, cells in itertools.product(
+            common.spread_out(len(fields), FITTED_SCENES), fields.slabs()
+        ):
             x = self.norms[name].encode(fields.read(row, cells)).flatten(1).double()
             x = F.pad(x[:, ~x.isnan().any(0)], (0, 0, 1, 0), value=1)
             total = total + x @ x.T
@@ -1767,33 +1417,6 @@ class Examples:
 
 
 # Settings from the data. A key that is given always wins.
-
-
-def glance(fields: Fields) -> Tensor:
-    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
-    most = 64 if len(fields.grid) == 2 else 16
-    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
-    return torch.stack([fields.read(row, cells) for row in common.spread_out(len(fields), 128)])
-
-
-def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
-    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
-    bounds = []
-    for channel, values in enumerate(sample.transpose(0, 1)):
-        low, high, mean = (
-            norm.minimum[channel].item(),
-            norm.maximum[channel].item(),
-            values.nanmean(),
-        )
-        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
-        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
-        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
-        ceiling = (
-            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
-        )  # or exp would run away
-        floor = low if (values == low).sum() >= many else floor
-        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
-    return bounds
 
 
 def data_scale(cfg: Settings, data: Fields) -> int:
@@ -1809,7 +1432,7 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     scale = data_scale(cfg, data)
     cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
     batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    ranks = common.count_ranks()
     cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
@@ -1836,19 +1459,17 @@ def compare_sensors(a: Tensor, b: Tensor) -> tuple[float, float]:
     if min(len(a), len(b)) < 2:
         return 0.0, 1.0
     gap = ((a.mean(0) - b.mean(0)) ** 2 + (a.std(0) - b.std(0)) ** 2).mean().sqrt()
-    precision = (torch.atleast_2d(b.T.cov()) + FLOOR**2 * torch.eye(b.shape[1])).inverse()
+    precision = (torch.atleast_2d(b.T.cov()) + LEAST_STD**2 * torch.eye(b.shape[1])).inverse()
     distances = [((x - b.mean(0)) @ precision * (x - b.mean(0))).sum(1).median() for x in (a, b)]
     return gap.item(), (distances[0] / distances[1]).item()
 
 
 def choose_settings(cfg: Settings, bands: Bands, train: Split, norms: Norms) -> None:
-    globes = all(circles_the_globe(fields.description) for fields in train.values())
-    periodic = (False,) * (cfg.ndim - 1) + (globes,)
-    cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
-    samples = {name: glance(fields) for name, fields in train.items()}
+    common.choose_periodic(cfg, train.values())
+    samples = {name: common.sample_centres(fields) for name, fields in train.items()}
     found = collections.defaultdict(list)
     for name, sample in samples.items():
-        for band, pair in zip(bands[name], find_bounds(norms[name], sample), strict=True):
+        for band, pair in zip(bands[name], common.find_bounds(norms[name], sample), strict=True):
             found[band].append(pair)
     bounds = []
     for band in all_bands(bands):
@@ -1856,7 +1477,7 @@ def choose_settings(cfg: Settings, bands: Bands, train: Split, norms: Norms) -> 
         bounds.append((None if None in lows else min(lows), None if None in highs else max(highs)))
     cfg.choose("bounds", tuple(bounds), "from the data's extremes")
     for name, norm in norms.items():  # so bad bounds are refused before any training
-        Limits(band_bounds(cfg, bands, name), norm, torch.device("cpu"))
+        common.Limits(band_bounds(cfg, bands, name), norm, torch.device("cpu"))
 
     def cells(name: str, shared: list[str]) -> Tensor:
         x = norms[name].encode(samples[name])[:, [bands[name].index(band) for band in shared]]
@@ -1905,15 +1526,13 @@ def load_data(
     valid = open_sensors("valid_data") if validated else {}
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
-        norms = resume_norms(saved, train, cfg.accept_changed_data)
+        norms = common.resume_norms(saved, train, cfg.accept_changed_data)
     else:
         norms = fit_band_norms(cfg, bands, train)
         if parent:
             inherit_band_norms(bands, norms, parent)
     choose_settings(cfg, bands, train, norms)
-    for name, fields in valid.items():
-        hide_unseen(fields, norms[name])
-    valid_norms = {name: check_range(norms[name], valid[name], shared=True) for name in valid}
+    valid_norms = common.check_validation(valid, norms)
     train_set = Examples(cfg, bands, train, norms, device)
     return train_set, Examples(cfg, bands, valid, valid_norms, device) if valid else None
 
@@ -1928,7 +1547,7 @@ def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.devi
         return z >> by & (1 << 64 - by) - 1
 
     z = to_device(seeds, device)
-    for along in cells:
+    for along in cells:  # the constants are SplitMix64's, as signed integers
         z = z[..., None] + to_device(along, device) * (0x9E3779B97F4A7C15 - 2**64)
         z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
         z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
@@ -1937,85 +1556,17 @@ def hash_cells(seeds: Sequence[int], cells: Cells, bits: int, device: torch.devi
 
 def normal_noise(seeds: Sequence[int], channels: int, cells: Cells, device: torch.device) -> Tensor:
     """(seeds, *sides, channels), white and standard normal."""
-    bits = hash_cells(seeds, [*cells, np.arange(channels)], 23, device)
-    return torch.special.ndtri((bits + 0.5) / 2**23)
+    bits = 23  # float32 holds these and the half
+    integers = hash_cells(seeds, [*cells, np.arange(channels)], bits, device)
+    return torch.special.ndtri((integers + 0.5) / 2**bits)
 
 
-class Limits:
-    """Keeps fields (..., C, *grid) physical: within `bounds`, and a minimum below its maximum."""
-
-    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
-        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
-        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
-            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
-        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
-        low = low.nan_to_num(-math.inf, neginf=-math.inf)
-        high = high.nan_to_num(math.inf, posinf=math.inf)
-        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))  # less than this is dry
-        self.has_low, self.has_high = (bool(x.isfinite().any()) for x in (low, high))
-        self.low, self.high, self.trace = (to_device(x.float(), device) for x in (low, high, trace))
-        names = [channel.get("name") for channel in norm.about.get("channels", ())]
-        pairs_named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
-        self.extremes = [(names.index(least), names.index(most)) for least, most in pairs_named]
-        self.axis = -norm.mean.ndim
-
-    def clip(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
-
-    def apply(self, x: Tensor, means: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`means` gives each cell its block's mean. With it, blocks keep the means they have."""
-
-        def lift(x: Tensor, floor: Tensor, trace: Tensor | float = 0.0) -> Tensor:
-            bounded = floor.isfinite()
-            room = (x - floor.where(bounded, 0)) * bounded
-            kept = room.where(room > trace, 0)
-            if means:  # the cells that have room pay for those that are raised
-                kept = kept.where(means(kept) > 0, room.clamp(min=0))
-                have = means(kept)
-                kept = kept * (means(room).clamp(min=0) / have.where(have > 0, 1))
-            return (floor + kept).where((kept != room) & ~room.isnan(), x)
-
-        x = lift(x, self.low, self.trace) if self.has_low else x
-        x = -lift(-x, -self.high) if self.has_high and means else x
-        for least, most in self.extremes:
-            channels = list(x.split(1, self.axis))
-            span = channels[most] - channels[least]
-            widening = (lift(span, span.new_zeros(())) - span) / 2
-            channels[least] = channels[least] - widening
-            channels[most] = (channels[most] + widening).maximum(channels[least])
-            x = torch.cat(channels, self.axis)
-        return self.clip(x)
-
-
-def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
-    """(rows, 1), from the latitudes of those rows or of coarser ones."""
-    coarse = np.array(degrees, np.float64).ravel()
-    places = (np.arange(rows) + 0.5) * len(coarse) / rows - 0.5
-    extended = np.pad(coarse, 1, "reflect", reflect_type="odd")
-    return np.interp(places, np.arange(-1, len(coarse) + 1), extended).clip(-90, 90)[:, None]
-
-
-def describe_prediction(norm: Normalization, grid: Sequence[int], given: Json) -> Json:
-    """The trained channels, at the place and the dates of the input that `given` describes."""
-    about: Json = given | {"sides": list(grid), "command": shlex.join(sys.argv)}
-    about["channels"] = norm.about.get("channels", [{}] * norm.channels)
-    if np.shape(latitudes := about.pop("latitudes", ()))[-1] == 1:  # one for each row
-        about["latitudes"] = row_latitudes(latitudes, grid[-2]).tolist()
-    return about
-
-
-def follow_the_globe(cfg: Settings, trained: Json, given: Json) -> None:
-    """A model of the globe wraps no region around, and a model of a region wraps the globe."""
-    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
-    if placed and circles_the_globe(trained) != circles_the_globe(given):
-        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
-
-
-class Sampler:
+class Sampler(common.Sampler):
     """The target's bands for each scene of the input, in strips of tiles."""
 
+    cfg: Settings
+
     def __init__(self, cfg: Settings, model: Translator) -> None:
-        self.cfg = cfg
         self.model = model
         self.device = next(model.parameters()).device
         bands = model.bands
@@ -2030,48 +1581,34 @@ class Sampler:
         if not isinstance(cfg.input, Array | Tensor):  # `generate` may be called very often
             model.check_tiles(cfg.tile)
         self.input = Fields("input", cfg.input, cfg.ndim, len(bands[self.source]))
-        hide_unseen(self.input, model.norms[self.source])
-        follow_the_globe(cfg, model.norms[self.source].about, self.input.description)
-        self.checksums = check_range(model.norms[self.source], self.input).checksums.tolist()
-        self.count = len(self.input)
-        grid = self.input.grid
+        common.hide_unseen(self.input, model.norms[self.source])
+        common.follow_the_globe(cfg, model.norms[self.source].about, self.input.description)
+        checksums = common.check_range(model.norms[self.source], self.input).checksums.tolist()
         say(f"writing the bands {', '.join(bands[self.target])}")
 
         norm = model.norms[self.target]
-        self.limits = Limits(band_bounds(cfg, bands, self.target), norm, self.device)
-        members = [cfg.members] if cfg.members else []
-        self.shape = (*members, self.count, norm.channels, *grid)
-        self.description = describe_prediction(norm, grid, self.input.description)
+        self.limits = common.Limits(band_bounds(cfg, bands, self.target), norm, self.device)
+        shape = (len(self.input), *self.input.grid)
+        batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(self.input.grid), 1)
+        super().__init__(cfg, norm, shape, self.input.description, checksums, batch_size, cfg.tile)
         if not norm.about:
             self.description["channels"] = [{"name": band} for band in bands[self.target]]
-        tile = cfg.tile or max(grid)
-        *across, self.along = [[range(n)[at : at + tile] for at in range(0, n, tile)] for n in grid]
-        self.strips = list(itertools.product(*across))  # rows of tiles along the last axis
-        self.pieces = (cfg.members or 1) * self.count * len(self.strips)
-        self.batch_size = 1
-        if len(self.strips) == len(self.along) == 1:  # small fields go in batches
-            self.batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
-
-    def seed(self, sample: int) -> int:
-        """For the noise of a sample, counted through all members. Other inputs get other noise."""
-        checksums = [] if self.cfg.common_noise else self.checksums
-        rng = np.random.default_rng([self.cfg.seed, common.PREDICT, sample, *checksums])
-        return int(rng.integers(2**63))
 
     @torch.no_grad()
-    def draw_tile(self, samples: range, tile: list[range]) -> Tensor:
-        """(samples, bands, *sides) in physical units, as the whole scene would give them."""
+    def draw_tile(self, rows: list[int], seeds: list[int], tile: list[range]) -> Tensor:
+        """(rows, bands, *sides) in physical units, as the whole scene would give them."""
         cfg = self.cfg
         model = self.model
         axes = list(zip(tile, self.input.grid, cfg.wraps, strict=True))
         wraps = tuple(wrap and len(own) == side for own, side, wrap in axes)
-        halos = [with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes]
+        halos = [
+            common.with_halo(own, n, wrap and len(own) < n, model.halo) for own, n, wrap in axes
+        ]
         cells, inside = zip(*halos, strict=True)
-        x = torch.stack([self.input.read(at % self.count, cells, self.device) for at in samples])
+        x = torch.stack([self.input.read(row, cells, self.device) for row in rows])
         x = model.norms[self.source].encode(x).movedim(1, -1).contiguous()
         noise = x.new_zeros(())
         if cfg.members:
-            seeds = [self.seed(sample) for sample in samples]
             white = normal_noise(seeds, cfg.latent, cells, self.device)
             whole = normal_noise(seeds, cfg.latent, [np.arange(1)] * cfg.ndim, self.device)
             noise = latent_noise(cfg, white, whole)
@@ -2083,117 +1620,39 @@ class Sampler:
         y = y.where(scenes.known > 0, math.nan)[:, *inside]
         return self.limits.apply(model.norms[self.target].decode(y.movedim(-1, 1)))
 
-    def draw(self, pieces: range) -> Iterator[Block]:
-        """A piece is one strip of one member of one sample."""
-        for first in pieces[:: self.batch_size]:
-            sample, strip = divmod(first, len(self.strips))
-            samples = range(sample, sample + min(self.batch_size, pieces.stop - first))
-            across = self.strips[strip]
-            tiles = [self.draw_tile(samples, [*across, along]) for along in self.along]
-            corner = [0, *(cells.start for cells in across), 0]
-            for sample, values in zip(samples, torch.cat(tiles, dim=-1), strict=True):
-                yield sample, values, corner
-
 
 def averaged_model(saved: Checkpoint, device: str | torch.device) -> Translator:
     with torch.random.fork_rng(devices=[]):
         cfg = common.restore(Settings, saved["config"])
         model = Translator(cfg, saved["bands"], common.norms_in(saved))
-    load_weights(model, saved["ema"])
+    common.load_weights(model, saved["ema"])
     return model.requires_grad_(False).eval().to(device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Translator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(common.load_checkpoint(path, SCRIPT, PROGRAM), device)
+    return averaged_model(SCRIPT.load_checkpoint(path), device)
 
 
-def sampling_settings(cfg: Settings, model: Translator) -> Settings:
-    trained = model.cfg.values()
-    cfg = cfg.over(trained, MODEL_KEYS, "training", "it defines the model, so leave it out")
-    cfg.choose("bounds", model.cfg.bounds, "as in training")
-    return cfg
-
-
-@contextlib.contextmanager
-def as_a_library() -> Iterator[None]:
-    """Print nothing, and convolve as `predict` does. Both end with the block."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(common.QUIET.reset, common.QUIET.set(True))
-        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
-        yield
-
-
-def generate(model: Translator, x: Values | None = None, **keys: Any) -> Values:
+def generate(model: Translator, x: Values | None = None, **keys: object) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
-    require(x is None or common.is_samples(x), "the input must be an array, a tensor or a Dataset")
-    if refused := keys.keys() & {"input", "output", "checkpoint", "device"}:
-        raise InputError(f"generate takes no {min(refused)}: give it an array, and use load")
-    with as_a_library():
-        sampler = Sampler(sampling_settings(Settings(input=x, **keys), model), model)
-        require_memory(4 * math.prod(sampler.shape), "the output", "members, or use predict")
-        device = x.device if isinstance(x, Tensor) else "cpu"
-        y = torch.empty(0)
-        for sample, values, corner in sampler.draw(range(sampler.pieces)):
-            if not len(y):  # made from a block, so that it works inside torch.func.vmap
-                y = values.new_empty(sampler.shape, dtype=torch.float32, device=device)
-            strip = tuple(map(slice, corner, np.add(corner, values.shape)))
-            y.flatten(0, -values.ndim - 1)[sample][strip] = values.to(device)
-    return cast(Values, y if isinstance(x, Tensor) else y.numpy(force=True))
-
-
-def write_blocks(job: Job, output: common.Output, blocks: Iterable[Block], done: int) -> None:
-    """The first rank writes every rank's blocks: on NFS, nodes could undo each other's work."""
-    parcels = [[(sample, x.numpy(force=True), corner) for sample, x, corner in blocks]]
-    if job.rank > 0:
-        return dist.send_object_list(parcels, dst=0)
-    for rank in range(job.world_size):
-        if rank > 0:
-            dist.recv_object_list(parcels, src=rank)
-        for block in parcels[0]:
-            output.write(*block)
-    output.note_progress(done)
+    with common.as_a_library():
+        return Sampler(SCRIPT.generate_settings(x, keys, model.cfg), model).collect(like=x)
 
 
 def predict(cfg: Settings, job: Job) -> None:
-    """Write the prediction in rounds, in each of which every rank draws some of its pieces."""
-    stop = StopRequest(cfg.max_minutes)
-    saved = common.load_checkpoint(
-        cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt", SCRIPT, PROGRAM
-    )
+    """Write the prediction to `output`, or resume it."""
+    stop = common.StopRequest(cfg.max_minutes)
+    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
-    cfg = sampling_settings(cfg, model)
-    path = common.expand(cfg.output or f"{cfg.run_dir}/prediction.npy")
-    named = [cfg.values() | {"output": None}, saved["config"] | {"output": None}]
-    sources = common.files_in(named) + common.files_in(named[1], saved["folder"])
-    common.require_spared(path, sources, "the run's data or the input")
-    sampler = Sampler(cfg, model)
-    about = sampler.description | {"checkpoint": saved["path"]}
-    output = common.Output(path, sampler.shape, about, "predict")
-    work = [saved["checksum"], sampler.checksums, sampler.shape, cfg.values(SAMPLING_KEYS)]
-    work += [job.device.type, compute_dtype(cfg, job.device)]
-    with output, stop:
-        stop.listen()
-        done = common.on_first_rank(output.create, repr(work).encode())
-        rounds = range(done, sampler.pieces, sampler.batch_size * job.world_size)
-        stops = [False] * job.world_size
-        for start in common.progress_bar("predicting", rounds):
-            if any(stops):
-                common.on_first_rank(stop.mark, output.marker)
-                return say(f"stopped at {start} of {sampler.pieces}; the same command resumes")
-            pieces = range(start, sampler.pieces)[: rounds.step]
-            each = math.ceil(len(pieces) / job.world_size)
-            write_blocks(job, output, sampler.draw(pieces[job.rank * each :][:each]), pieces.stop)
-            if job.rank == 0:  # only after some work, or a job could requeue for ever
-                stop.marker = output.marker
-            dist.all_gather_object(stops, bool(stop))
-        stop.marker = None
-        common.on_first_rank(output.finish)
+    cfg = SCRIPT.predict_settings(cfg, model.cfg)
+    arithmetic = (job.device.type, compute_dtype(cfg, job.device))
+    Sampler(cfg, model).write(SCRIPT, saved, arithmetic, stop)
 
 
 def main() -> None:
     with common.exit_on_bad_input():
-        command, cfg = common.parse_command_line(Settings, SCRIPT, MODEL_KEYS, DATA_KEYS)
+        command, cfg = SCRIPT.parse_command_line()
         job = join_job(cfg, training=command == "train")
         if command == "train":
             train(cfg, job)

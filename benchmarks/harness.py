@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
+import itertools
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -98,30 +99,29 @@ def trained(script: ModuleType, cfg: Any) -> tuple[Any, float]:
     return script.load(cfg.run_dir), time.monotonic() - start
 
 
-def drive(script: ModuleType, cfg: Any, director: Callable[..., Iterator[Any]]) -> None:
-    """Run `train`, on what `director(job, examples, batches)` passes on. Each yield is a step."""
-    prefetch = common.prefetch
-    load_data = script.load_data
-    loaded = []
+class Stepper:
+    """A script's training, a step at a time. It neither logs nor saves."""
 
-    class Finished(Exception):
-        pass
+    def __init__(self, script: ModuleType, cfg: Any, job: Any) -> None:
+        self.job = job
+        self.examples, _ = script.load_data(cfg, job.device, {}, {})
+        self.trainer = script.build_trainer(cfg, job, self.examples, {}, {})
+        self.trainer.announce(range(cfg.steps))
+        read = functools.partial(script.micro_batches, cfg, job, self.examples)
+        self.reader = common.BatchReader(cfg, read, range(cfg.steps), 0)
+        self.batches = iter(self.reader)
 
-    def watched(*arguments: object) -> object:
-        loaded.extend(load_data(*arguments))
-        return loaded
+    def step(self, count: int = 1) -> None:
+        for schedule_step, batches in itertools.islice(self.batches, count):
+            self.trainer.step(batches, schedule_step)
 
-    def directed(*arguments: Any) -> Iterator[Any]:
-        yield from director(job, loaded[0], prefetch(*arguments))
-        raise Finished
 
-    with (
-        joined(script, cfg) as job,
-        mock.patch.object(script, "load_data", watched),
-        mock.patch.object(common, "prefetch", directed),
-        contextlib.suppress(Finished),
-    ):
-        script.train(cfg, job)
+@contextlib.contextmanager
+def stepping(script: ModuleType, cfg: Any) -> Iterator[Stepper]:
+    with joined(script, cfg) as job:
+        stepper = Stepper(script, cfg, job)
+        yield stepper
+        del stepper.batches  # which ends its reading threads
 
 
 def now() -> float:

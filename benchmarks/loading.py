@@ -1,16 +1,13 @@
 """The speed of reading batches."""
 
-import itertools
 import statistics
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from .harness import DEMOS, ROUNDS, TURN, drive, experiment, now, on_random_data, turn
+from .harness import DEMOS, ROUNDS, TURN, experiment, on_random_data, stepping, turn
 
 
 def pipeline(folder: Path) -> dict[str, Any]:
@@ -18,24 +15,14 @@ def pipeline(folder: Path) -> dict[str, Any]:
     figures = {}
     for (name, (channels, side)), count in zip(DEMOS.items(), (128, 1024, 128, 256), strict=True):
         cfg = experiment(name)[1]
-        shares = list[float]()
-
-        def director(*given: Any, shares: list[float] = shares) -> Iterator[Any]:
-            yield from itertools.islice(batches := given[-1], 2)
-            for _ in range(ROUNDS):
-                start = now()
-                waited = 0.0
-                for _ in turn([], TURN):
-                    asked = time.perf_counter()
-                    batch = next(batches)
-                    waited += time.perf_counter() - asked
-                    yield batch
-                shares.append(waited / (now() - start))
-
         large = int(np.ceil(side * 10 ** (1 / cfg.ndim)))
-        drive(
-            *on_random_data(folder, name, channels, large, count, crop=cfg.crop or side), director
-        )
+        script, cfg = on_random_data(folder, name, channels, large, count, crop=cfg.crop or side)
+        shares = []
+        with stepping(script, cfg) as training:
+            for _ in range(ROUNDS):
+                for _ in turn([], TURN):
+                    training.step()
+                shares.append(training.reader.speed()["data_wait_share"])
         figures[name] = {"share_waiting": statistics.median(shares), "side": large}
     return figures
 

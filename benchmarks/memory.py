@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .harness import TOOLS, drive, experiment, on_random_data, peak_anonymous, peer, turn
+from .harness import TOOLS, experiment, on_random_data, peak_anonymous, peer, stepping, turn
 
 
 def peak_of_a_step(folder: Path, checkpointing: bool) -> dict[str, float]:
@@ -19,7 +19,9 @@ def peak_of_a_step(folder: Path, checkpointing: bool) -> dict[str, float]:
     seconds: list[float] = []
     with contextlib.redirect_stdout(sys.stderr):
         script, cfg = on_random_data(folder, "score_quijote", 1, 128, 1, **changes)
-        drive(script, cfg, lambda _, __, batches: (next(batches) for _ in turn(seconds, 0)))
+        with stepping(script, cfg) as training:
+            for _ in turn(seconds, 0):
+                training.step()
     resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else resident
     return {"gigabytes": peak / 1e9, "seconds": seconds[0]}

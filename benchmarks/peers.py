@@ -1,14 +1,13 @@
 """train_score.py beside other libraries' networks and samplers."""
 
+import copy
 import functools
 import itertools
 import math
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +20,9 @@ from tools.conversion import grids
 from tools.metrics import scoring
 from tools.metrics.spectra import spectra
 
-from .harness import ENDLESS, drive, experiment, now, peer
+from .harness import ENDLESS, experiment, joined, now, peer
+
+MakeUNet = Callable[[], nn.Module]
 
 SECONDS = 60  # our training time
 PATIENCE = 6  # how many times as long a peer may take
@@ -51,16 +52,11 @@ def monai_unet(width: int) -> nn.Module:
 class PeerDenoiser(nn.Module):
     """A peer's network under EDM's preconditioning, in the place of train_score.Denoiser."""
 
-    def __init__(self, make: Callable[[], nn.Module], *_: Any) -> None:
+    def __init__(self, unet: Any) -> None:
         super().__init__()
-        unet: Any = make()
         layers = unet.named_children()
         unet.outer_layers = [x for name, x in layers if name in ("conv_in", "conv_out", "out")]
         self.unet = unet
-        self.regression = None
-
-    def fit_components(self, _: Any) -> None:
-        """EDM's σ_data is one number, and the data is normalized."""
 
     def forward(self, x: Tensor, sigma: Tensor, condition: Tensor | None, *_: Any) -> Tensor:
         s = sigma.view(-1, *[1] * (x.ndim - 1))
@@ -71,61 +67,54 @@ class PeerDenoiser(nn.Module):
 
 
 def learning_curve(
-    folder: Path,
-    name: str,
-    lr: float,
-    seconds: float,
-    optimizer: str = "AdamW",
-    split: str = "valid",
+    cfg: Any, peer_unet: MakeUNet | None, lr: float, seconds: float, split: str = "valid"
 ) -> Array:
     """(points, 2): training time, less that of validation, and the EMA's loss on a `split`.
 
     The rate falls linearly, to 0 at `seconds`.
     """
-    changes = {"lr": lr, "optimizer": optimizer, "micro_batch": None}
-    script, cfg = experiment(name, **ENDLESS | changes, run_dir=tempfile.mkdtemp(dir=folder))
+    cfg = copy.copy(cfg)
+    cfg.warmup = 10
     rows = 8 if cfg.ndim == 3 else 96
     for role in ("data", "input"):
         if path := getattr(cfg, f"{split}_{role}"):
             setattr(cfg, f"valid_{role}", {"path": path, "rows": [0, rows]})
+    pause = seconds if seconds <= TRIAL else seconds / 24
     curve = [(0.0, math.inf)]
-    validate = script.validate
-    paused = [0.0]
-
-    def timed(*args: Any) -> dict[str, float]:
+    with joined(train_score, cfg) as job:
+        train_set, valid_set = train_score.load_data(cfg, job.device, {}, {})
+        assert valid_set
+        if peer_unet:
+            torch.manual_seed(cfg.seed)
+            denoiser: Any = PeerDenoiser(peer_unet()).to(job.device)
+            trainer = train_score.Trainer(cfg, job, denoiser, {})
+        else:
+            trainer = train_score.build_trainer(cfg, job, train_set, {}, {})
+        read = functools.partial(train_score.micro_batches, cfg, job, train_set)
+        elapsed = 0.0
         start = now()
-        loss = validate(*args)["valid_loss"]
-        curve.append((start - paused[0], loss))
-        paused[0] += now() - start
-        return {}  # so that no time goes into saving best.pt
-
-    def learning_rate(_: Any, step: int) -> float:
-        return lr * min(1, (step + 1) / 11) * max(1 - (now() - paused[0]) / seconds, 0)
-
-    def director(_: object, examples: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """Validation goes by the clock."""
-        pause = seconds if seconds <= TRIAL else seconds / 24
-        paused[0] = now()
-        while curve[-1][0] < seconds:
-            due = now() - paused[0] > min(curve[-1][0] + pause, seconds)
-            examples.cfg.valid_every = 1 if due else 10**9
-            yield next(batches)
-
-    with mock.patch.multiple(
-        script,
-        validate=timed,
-        learning_rate=learning_rate,
-        illustrate=lambda *_: [torch.zeros(2, 2)],
-    ):
-        drive(script, cfg, director)
+        for step, batches in common.BatchReader(cfg, read, range(cfg.steps), 0):
+            cfg.lr = lr * (1 - elapsed / seconds)
+            trainer.step(batches, step)
+            elapsed = now() - start
+            if elapsed >= min(curve[-1][0] + pause, seconds):
+                with trainer.ema.average_parameters():
+                    scores = train_score.validate(cfg, job, trainer.model, valid_set)
+                curve.append((elapsed, scores["valid_loss"]))
+                start = now() - elapsed
+            if elapsed >= seconds:
+                break
     return np.array(curve[1:])
 
 
-def tuned_curve(folder: Path, name: str, optimizer: str, seconds: float) -> tuple[Array, Array]:
+def tuned_curve(
+    name: str, peer_unet: MakeUNet | None, optimizer: str, seconds: float
+) -> tuple[Array, Array]:
     """Each rate's error on training data after a short run, and a long run's curve at the best."""
-    short = [learning_curve(folder, name, lr, TRIAL, optimizer, "train")[-1, 1] for lr in RATES]
+    _, cfg = experiment(name, **ENDLESS, optimizer=optimizer)
+    short = [learning_curve(cfg, peer_unet, lr, TRIAL, "train")[-1, 1] for lr in RATES]
     best = RATES[np.nanargmin(short)]
-    return np.array(short), learning_curve(folder, name, best, seconds, optimizer)
+    return np.array(short), learning_curve(cfg, peer_unet, best, seconds)
 
 
 def count_weights(network: nn.Module) -> int:
@@ -136,7 +125,7 @@ def time_to(curves: list[Array], error: float) -> float | None:
     return min((t for curve in curves for t, loss in curve if loss <= error), default=None)
 
 
-def beside(ours: Array, theirs: Array) -> dict[str, Any]:
+def compare_curves(ours: Array, theirs: Array) -> dict[str, Any]:
     error, peers_error = (curve[:, 1].min() for curve in (ours, theirs))
     times = [[time_to([each], e) for each in (ours, theirs)] for e in (error, peers_error)]
     ratios = [b / a if a and b else None for a, b in times]
@@ -144,7 +133,7 @@ def beside(ours: Array, theirs: Array) -> dict[str, Any]:
     return figures | {"seconds_to_peers_error": times[1], "ratio_at_peers_error": ratios[1]}
 
 
-def quality(folder: Path) -> dict[str, Any]:
+def quality(_: Path) -> dict[str, Any]:
     """All train in train_score.py's loop, so only the denoisers and their optimizers differ.
 
     The error to reach is the script's after SECONDS. A peer that has not reached it in PATIENCE
@@ -158,15 +147,14 @@ def quality(folder: Path) -> dict[str, Any]:
         )
         sizes = {width: count_weights(unet(width)) for width in range(6, 26, 2)}
         width = min(sizes, key=lambda width: abs(sizes[width] - weights))
-        peer_denoiser = functools.partial(PeerDenoiser, functools.partial(unet, width))
-        our_rates, ours = tuned_curve(folder, name, "Muon", SECONDS)
-        with mock.patch.object(script, "Denoiser", peer_denoiser):
-            their_rates, theirs = tuned_curve(folder, name, "AdamW", PATIENCE * SECONDS)
-            muon_rates, with_muon = tuned_curve(folder, name, "Muon", PATIENCE * SECONDS / 2)
-        figures[name] = beside(ours, theirs) | {
+        peer_unet = functools.partial(unet, width)
+        our_rates, ours = tuned_curve(name, None, "Muon", SECONDS)
+        their_rates, theirs = tuned_curve(name, peer_unet, "AdamW", PATIENCE * SECONDS)
+        muon_rates, with_muon = tuned_curve(name, peer_unet, "Muon", PATIENCE * SECONDS / 2)
+        figures[name] = compare_curves(ours, theirs) | {
             "weights": [weights, sizes[width]],
             "errors_by_rate": [each.tolist() for each in (our_rates, their_rates, muon_rates)],
-            "peer_with_muon": beside(ours, with_muon),
+            "peer_with_muon": compare_curves(ours, with_muon),
         }
         print(name, figures[name])
     return figures
@@ -243,7 +231,7 @@ def sampling(_: Path) -> dict[str, Any]:
             calls.append(sigma)
             sigmas = condition.new_full((len(x),), sigma)
             with train_score.autocast(cfg, x.device):
-                return model(x.float(), sigmas, condition, cfg.wraps, train_score.Context())
+                return model(x.float(), sigmas, condition, cfg.wraps, common.Context())
 
         def ladder(sampler: Callable[..., Tensor], rungs: tuple[int, ...]) -> dict[str, Any]:
             errors = {}

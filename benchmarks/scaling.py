@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import itertools
 import multiprocessing
 import os
 import socket
 import sys
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .harness import DEMOS, ROUNDS, drive, experiment, now, on_random_data
+from .harness import DEMOS, ROUNDS, experiment, now, on_random_data, stepping
 
 
 def take_turns(
@@ -25,15 +23,11 @@ def take_turns(
     """One rank on one thread. At each order, it takes `steps` steps and says how long they took."""
     os.environ.update(environment)
     torch.set_num_threads(1)
-
-    def director(_: Any, __: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    with contextlib.redirect_stdout(sys.stderr), stepping(experiment(name)[0], cfg) as training:
         while orders.recv():
             start = now()
-            yield from itertools.islice(batches, steps)
+            training.step(steps)
             orders.send(now() - start)
-
-    with contextlib.redirect_stdout(sys.stderr):
-        drive(experiment(name)[0], cfg, director)
 
 
 def scaling(name: str, cfg: Any, steps: int, rounds: int) -> dict[str, Any]:
@@ -44,8 +38,7 @@ def scaling(name: str, cfg: Any, steps: int, rounds: int) -> dict[str, Any]:
     torchrun = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     torchrun |= {"TORCHELASTIC_RUN_ID": name, "TORCHELASTIC_USE_AGENT_STORE": "True"}
     double = dataclasses.replace(cfg, batch_size=2 * cfg.batch_size)
-    launches: list[tuple[Any, dict[str, str]]]
-    launches = [(dataclasses.replace(cfg, run_dir=f"{cfg.run_dir}_{n}"), {}) for n in (0, 1)]
+    launches: list[tuple[Any, dict[str, str]]] = [(cfg, {})] * 2
     launches += [(double, torchrun | {"RANK": rank}) for rank in "01"]
     spawn = multiprocessing.get_context("spawn")
     pipes = []

@@ -1,6 +1,5 @@
 """The speed of each script's own `train`, beside a plain loop and a large matrix product."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,7 +7,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,12 +26,12 @@ from .harness import (
     DEMOS,
     ROUNDS,
     TURN,
-    drive,
     experiment,
     joined,
     now,
     on_random_data,
     runs_of,
+    stepping,
     turn,
 )
 
@@ -53,15 +52,15 @@ def plain_networks(
 ) -> tuple[list[nn.Module], Callable[..., dict[str, Tensor]]]:
     """A script's networks, those that train first, and its losses for a batch."""
     cfg = examples.cfg
-    if script.SCRIPT == "train_score.py":
+    if cfg.script == "train_score.py":
         model = script.Denoiser(cfg, examples.norms)
         return [model], functools.partial(script.denoising_loss, cfg, model)
-    if script.SCRIPT == "train_consistency.py":
+    if cfg.script == "train_consistency.py":
         model = script.ConsistencyModel(cfg, examples.norms)
         model.spectrum = np.array([[0.0, 0.5], [1.0, 1.0]])  # that of white noise
         teacher = copy.deepcopy(model).requires_grad_(False)
         return [model, teacher], functools.partial(script.compute_losses, model, model, teacher)
-    if script.SCRIPT == "train_fields.py":
+    if cfg.script == "train_fields.py":
         model = script.Emulator(cfg, examples.norms)
         return [model], functools.partial(script.field_losses, cfg, script.Networks(model, model))
     model = script.Translator(cfg, examples.bands, examples.norms)
@@ -110,51 +109,47 @@ class PlainLoop:
 
 
 def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
-    """The script's loop, the plain one and a matrix product take turns."""
-    figures: dict[str, Any] = {}
-
-    def director(job: Any, examples: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        plain = PlainLoop(script, job, examples)
-        dtype = script.compute_dtype(cfg, job.device)
-        side = MATRIX[job.device.type]
-        matrix = torch.randn(side, side, device=job.device, dtype=dtype)
+    """The script's steps, the plain loop's and a matrix product take turns."""
+    ours: list[float] = []
+    theirs: list[float] = []
+    product: list[float] = []
+    with stepping(script, cfg) as training:
+        device = training.job.device
+        plain = PlainLoop(script, training.job, training.examples)
+        dtype = script.compute_dtype(cfg, device)
+        side = MATRIX[device.type]
+        matrix = torch.randn(side, side, device=device, dtype=dtype)
         with FlopCounterMode(display=False) as counter:
             plain.step()
-        yield from itertools.islice(batches, 2)  # compilation, and DDP's regrouping
-        ours: list[float] = []
-        theirs: list[float] = []
-        product: list[float] = []
-        for index in range(rounds):
-            for own in (index % 2, 1 - index % 2):  # whoever follows the product finds caches cold
-                for _ in turn(ours if own else theirs, TURN):
-                    if own:
-                        yield next(batches)
-                    else:
-                        plain.step()
+        training.step(2)  # compilation, and DDP's regrouping
+        contestants: list[tuple[Callable[[], None], list[float]]]
+        contestants = [(plain.step, theirs), (training.step, ours)]
+        for _ in range(rounds):
+            for step, seconds in contestants:
+                for _ in turn(seconds, TURN):
+                    step()
+            contestants.reverse()  # whoever follows the product finds the caches cold
             for _ in turn(product, TURN / 3):
                 (matrix @ matrix)[0, 0].item()
-        flops = counter.get_total_flops()
-        peak = 2 * side**3
-        figures.update(
-            samples_per_second=cfg.batch_size / statistics.median(ours),
-            speedup=float(np.median(np.divide(theirs, ours))),
-            matmul_share=float(np.median(np.divide(product, ours)) * flops / peak),
-            plain_samples_per_second=cfg.batch_size / statistics.median(theirs),
-            matmul_gflops=peak / statistics.median(product) / 1e9,
-            gflop_per_sample=flops / cfg.batch_size / 1e9,
-            gradient_bytes=sum(weight.nbytes for weight in plain.weights),
-            precision=str(dtype),
-        )
-
-    drive(script, cfg, director)
-    return figures
+    flops = counter.get_total_flops()
+    peak = 2 * side**3
+    return {
+        "samples_per_second": cfg.batch_size / statistics.median(ours),
+        "speedup": float(np.median(np.divide(theirs, ours))),
+        "matmul_share": float(np.median(np.divide(product, ours)) * flops / peak),
+        "plain_samples_per_second": cfg.batch_size / statistics.median(theirs),
+        "matmul_gflops": peak / statistics.median(product) / 1e9,
+        "gflop_per_sample": flops / cfg.batch_size / 1e9,
+        "gradient_bytes": sum(weight.nbytes for weight in plain.weights),
+        "precision": str(dtype),
+    }
 
 
 def in_full(folder: Path, name: str, *shape: int, **changes: Any) -> tuple[Any, Any]:
     """With AdamW, as the plain loop has, and with every term of the GAN."""
     script, cfg = on_random_data(folder, name, *shape, **changes, optimizer="AdamW")
     weights = {k: v for k, v in vars(script.Settings()).items() if k.endswith("_weight")}
-    return script, dataclasses.replace(cfg, **weights) if script.SCRIPT == "train_gan.py" else cfg
+    return script, dataclasses.replace(cfg, **weights) if cfg.script == "train_gan.py" else cfg
 
 
 def throughput(folder: Path) -> dict[str, Any]:
@@ -213,11 +208,9 @@ def exercise(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
         script.predict(dataclasses.replace(cfg, **prediction_keys(cfg)), job)
         seconds = time.monotonic() - start
     finite = np.isfinite(np.load(Path(cfg.run_dir, "prediction.npy"))).all()
-    saved = common.load_checkpoint(
-        Path(cfg.run_dir, "checkpoint.pt"), script.SCRIPT, script.PROGRAM
-    )
+    saved = common.read_checkpoint(cfg.run_dir)
     last = common.read_log(Path(cfg.run_dir, "metrics.jsonl").read_bytes())[-1]
-    figures = race(script, dataclasses.replace(cfg, run_dir=f"{cfg.run_dir}_race"), rounds)
+    figures = race(script, cfg, rounds)
     return figures | {
         "peak_gigabytes": peak,
         "data_wait_share": last["data_wait_share"],
@@ -232,7 +225,7 @@ def gpu(folder: Path, device: str = "cuda") -> dict[str, Any]:
     """On a CPU the sizes are tiny and no kernel is generated, which only exercises this code."""
     on_gpu = device == "cuda"
     common.require(not on_gpu or torch.cuda.is_available(), "no GPU here; try --device cpu")
-    traced = functools.partial(torch.compile, backend="aot_eager")
+    backend = None if on_gpu else "aot_eager"
     figures = {}
     for name, precision, compiled in itertools.product(PUBLISHED, ("bf16", "fp16"), (False, True)):
         channels, side, *_ = PUBLISHED[name]
@@ -247,7 +240,7 @@ def gpu(folder: Path, device: str = "cuda") -> dict[str, Any]:
         count = getattr(published, "window", 1) + 1
         with (
             tempfile.TemporaryDirectory(dir=folder) as own,
-            contextlib.nullcontext() if on_gpu else mock.patch.object(torch, "compile", traced),
+            torch.compiler.set_stance(force_backend=backend),
         ):
             script, cfg = on_random_data(Path(own), name, channels, side, count, **changes)
             if name == "gan_geostationary" and not on_gpu:
@@ -258,11 +251,13 @@ def gpu(folder: Path, device: str = "cuda") -> dict[str, Any]:
     return figures
 
 
-def timed(call: Callable[..., Tensor], seconds: list[float], *args: object) -> Tensor:
-    start = now()
-    result = call(*args)
-    seconds.append(now() - start)
-    return result
+def time_calls(networks: list[nn.Module]) -> list[float]:
+    """A list that will sum to the seconds that are spent in these networks."""
+    seconds: list[float] = []
+    for network in networks:
+        network.register_forward_pre_hook(lambda *_: seconds.append(-now()))
+        network.register_forward_hook(lambda *_: seconds.append(now()))
+    return seconds
 
 
 def generating(_: Path) -> dict[str, Any]:
@@ -276,14 +271,10 @@ def generating(_: Path) -> dict[str, Any]:
         if (parameters := Path(cfg.run_dir, "parameters.npy")).exists():
             keys["parameters"] = np.load(parameters)
         x = common.open_array(f"{cfg.run_dir}/input.npy")  # as run.sh leaves it
-        method = "translate" if name == "gan_goes" else "forward"
-        inside: list[float] = []
-        with mock.patch.object(
-            model, method, functools.partial(timed, getattr(model, method), inside)
-        ):
-            start = now()
-            script.generate(model, x, **keys)
-            seconds = now() - start
+        inside = time_calls([*model.encoders, *model.decoders] if name == "gan_goes" else [model])
+        start = now()
+        script.generate(model, x, **keys)
+        seconds = now() - start
         figures[name] = {
             "ms": 1000 * seconds / len(x) / cases[name],
             "network_share": sum(inside) / seconds,

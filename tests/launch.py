@@ -193,8 +193,7 @@ def normalization(x, transform="none", epsilon=0.0):
 
 
 def fit_norm(x):
-    script = importlib.import_module("train_score")
-    return script.fit_norm(script.Settings(), common.Fields("data", x, 2), "none", 0.0, ())
+    return common.fit_norm(common.RunSettings(), common.Fields("data", x, 2), "none", 0.0, ())
 
 
 def encode(norm, x):

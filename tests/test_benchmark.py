@@ -68,8 +68,6 @@ def test_scaling_sets_one_run_of_two_ranks_beside_two_of_one(capfd):
     cfg = harness.on_random_data(Path(), "consistency", 1, 8, **small)[1]
     scaling.scaling("consistency", cfg, steps=1, rounds=1)
     assert sorted(re.findall(r"(\d) ranks on cpu", capfd.readouterr().err)) == ["1", "1", "2"]
-    configs = [json.loads(path.read_text()) for path in Path().glob("*/config.json")]
-    assert sorted(config["batch_size"] for config in configs) == [3, 3, 6]
 
 
 class StandInPeer(torch.nn.Module):
@@ -84,15 +82,11 @@ class StandInPeer(torch.nn.Module):
 @pytest.mark.parametrize("of_a_peer", [False, True])
 def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng, of_a_peer):
     """On a clock of the test's own, which runs out rather than let the run go on for ever."""
-    if of_a_peer:
-        monkeypatch.setattr(train_score, "Denoiser", lambda *_: peers.PeerDenoiser(StandInPeer))
     monkeypatch.setattr(peers, "now", iter(range(99)).__next__)
-    np.save("x.npy", rng.random((96, 1, 4, 4)))
+    np.save("x.npy", rng.random((96, 1, 1, 1)) + np.zeros((4, 4)))
     tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
-    monkeypatch.setattr(
-        peers, "experiment", lambda name, **keys: harness.experiment(name, **keys | tiny)
-    )
-    seconds, losses = peers.learning_curve(Path(), "score_mrms", 0.01, 20).T
+    _, cfg = harness.experiment("score_mrms", **harness.ENDLESS | tiny)
+    seconds, losses = peers.learning_curve(cfg, StandInPeer if of_a_peer else None, 0.01, 20).T
     assert len(seconds) > 2 and seconds[-2] < 20 <= seconds[-1]
     assert losses[-1] < losses[0]
 

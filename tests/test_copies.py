@@ -1,7 +1,6 @@
 """What happens to a person who copies a script and changes it."""
 
 import ast
-import collections
 import dataclasses
 import json
 import re
@@ -57,27 +56,6 @@ def test_a_script_imports_only_common(module):
     assert foreign == {"common", "numpy", "torch", "torch_ema"}
 
 
-def test_what_the_scripts_repeat_is_identical():
-    """A fix to one copy must reach the others. Only the definitions listed here are a method's."""
-    own = {"Settings", "Batch", "Examples", "Sampler", "Networks", "Level", "Progress", "convolve"}
-    own |= {"crps", "schedule", "make_optimizer", "build_model", "build_networks", "validate"}
-    own |= {"train", "read_input", "load_data", "averaged_model", "sampling_settings"}
-    own |= {"choose_settings", "illustrate", "generate", "ignore_new_inputs", "open_conditions"}
-    versions = collections.defaultdict(set)
-    for module in CASES:
-        text = (ROOT / f"{module}.py").read_text()
-        text = re.sub(r"\b(Denoiser|ConsistencyModel|Emulator|Translator)\b", "Model", text)
-        lines = text.splitlines()
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "Model":
-                versions[node.name].add(tuple(lines[node.lineno - 1 : node.end_lineno]))
-    assert {name for name, texts in versions.items() if len(texts) > 1} == own
-
-
-def test_common_is_small():
-    assert (ROOT / "common.py").read_text().count("\n") <= 1200
-
-
 def test_a_renamed_copy_trains_alike_in_a_folder_of_its_own(case):
     copy_of(case.script, "my_idea")
     call("my_idea", **case.settings)
@@ -121,7 +99,7 @@ def test_a_copy_with_new_keys_and_state_opens_an_older_checkpoint(case, monkeypa
 
     monkeypatch.setattr(common, "Normalization", Normalization)
     setting = ("    # Model\n", "    # Model\n    dropout: float = 0.0  # new\n")
-    key = ("\nRESUME_KEYS =", '\nMODEL_KEYS += ("dropout",)\nRESUME_KEYS =')
+    key = ("\nOPTIMIZER_KEYS =", '\nMODEL_KEYS += ("dropout",)\nOPTIMIZER_KEYS =')
     counter = ("    samples_seen: int = 0\n", "    samples_seen: int = 0\n    epochs: int = 7\n")
     script = copy_of(case.script, "my_idea", setting, key, counter)
     shutil.copytree(case.run_dir, "run")

@@ -109,10 +109,9 @@ def test_limits_keep_means_zeros_and_the_order_of_extremes(rng):
     norm = normalization(np.abs(rng.normal(size=(4, 2, 8, 8))))
     norm.about = {"channels": [{"name": "tasmax"}, {"name": "tasmin"}]}
     x = torch.tensor(rng.normal(size=(3, 2, 8, 8)) + np.array([2, 0])[:, None, None]).float()
-    means = train_fields.block_means_of(torch.ones(2, 8, 8), 4)
-    y = train_fields.Limits(None, norm, x.device).apply(x, means)
+    y = common.Limits(None, norm, x.device).apply(x, torch.ones(2, 8, 8), 4)
     assert (x[:, 1] > x[:, 0]).any() and (y[:, 1] <= y[:, 0]).all()
-    torch.testing.assert_close(means(y), means(x))
+    np.testing.assert_allclose(blocks(y.numpy()), blocks(x.numpy()), atol=1e-6)
 
 
 def test_a_guess_in_logs_cannot_run_away(rng):

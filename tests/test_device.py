@@ -1,7 +1,6 @@
 """What a GPU would need, as far as a CPU can tell."""
 
 import importlib
-import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from launch import ENVIRONMENT, call, copy_of, examples_of
+from launch import call, copy_of, examples_of
 from second_device import DEVICE, SecondDevice
 
 import common
@@ -67,35 +66,10 @@ def test_guided_and_unconditional_sampling_keep_their_devices_apart(device, rng)
 
 
 def test_a_planted_mix_up_is_caught(solo, device):
-    mix_up = ("torch.arange(1, 9, device=x.device)", "torch.arange(1, 9)")
+    mix_up = ("FREQUENCIES + 1, device=x.device)", "FREQUENCIES + 1)")
     copy_of(solo.script, "mixed", mix_up).claim_device = lambda _: DEVICE
     with pytest.raises(RuntimeError, match="mixes tensors"):
         call("mixed", **solo.settings)
-
-
-@pytest.mark.parametrize(
-    "cause",
-    [
-        "CUDA error: no kernel image is available for execution on the device",
-        "The NVIDIA driver on your system is too old (found version 12040).",
-    ],
-)
-def test_a_gpu_that_this_torch_cannot_use_names_the_wheel(solo, monkeypatch, cause):
-    def fail(_):
-        raise RuntimeError(f"{cause}\nand pages of advice")
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "set_device", fail)
-    error = solo.train(device="auto", status=2).err
-    assert cause in error and "+cu126" in error and error.count("\n") == 1 and not os.listdir()
-
-
-def test_too_few_cpus_and_unused_gpus_are_pointed_out(solo, monkeypatch):
-    assert "CPUs" not in solo.train(steps=1).out
-    for key, value in {"SLURM_CPUS_ON_NODE": 1, "LOCAL_WORLD_SIZE": 4, "SLURM_JOB_GPUS": 0}.items():
-        monkeypatch.setitem(ENVIRONMENT, key, str(value))
-    printed = solo.train(steps=2, device="auto").out
-    assert "--cpus-per-task=4" in printed and "this job has GPUs" in printed
 
 
 def test_auto_runs_uncompiled_where_compiling_fails(case, monkeypatch, capsys):
@@ -146,8 +120,8 @@ def test_the_limit_of_a_cgroup_above_this_one_counts(solo, monkeypatch, line, fi
     Path("groups").write_text(f"{line}\n")
     Path(file).parent.mkdir(parents=True)
     Path(file).write_text("1000\n")
-    monkeypatch.setattr("train_score.CGROUPS", Path("groups"))
-    monkeypatch.setattr("train_score.CGROUP_ROOT", ".")
+    monkeypatch.setattr("common.CGROUPS", Path("groups"))
+    monkeypatch.setattr("common.CGROUP_ROOT", ".")
     assert "does not fit in memory" in solo.train(status=2).err
 
 

@@ -151,11 +151,14 @@ def test_each_validation_leaves_a_picture_and_changes_no_number(case, monkeypatc
 
 
 def test_a_picture_holds_its_fields():
-    Path("x.png").write_bytes(
-        train_score.to_png([torch.full((192, 2), x) for x in (0.0, np.nan, 1.0)])
-    )
-    row = (255 * imread("x.png")).round()[5].tolist()
-    assert row == [0, 0, 0, 128, 128] + [0] * 10 + [170, 170]
+    cfg = train_score.Settings(run_dir="run")
+    train_score.join_job(cfg, training=True)
+    with common.RunFolder("run") as folder:
+        folder.begin(cfg, "train_score.py", {}, {}, 0)
+        folder.show(1, [torch.full((192, 2), x) for x in (0.0, np.nan, 1.0)])
+    torch.distributed.destroy_process_group()
+    row = (255 * imread("run/pictures/0000001.png")).round()[5].tolist()
+    assert row == [0, 0, 128, 128] + [0] * 10 + [170, 170, 0, 0]
 
 
 def test_a_prior_meets_stations_between_its_cells_and_means_over_time(rng):

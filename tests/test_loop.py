@@ -232,7 +232,7 @@ def test_the_fast_path_and_one_wait_in_a_step(case, monkeypatch):
 
 def test_help_lists_every_key_with_its_default(case):
     text = call(case.module, "--help").out
-    for key in importlib.import_module(case.module).Settings.__annotations__:
+    for key in importlib.import_module(case.module).Settings.__dataclass_fields__:
         assert f"\n  {key}=" in text
     assert "seed=0\n      decides the weights" in text
 

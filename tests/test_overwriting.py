@@ -13,7 +13,6 @@ from launch import (
 )
 
 import common
-import train_score
 
 
 def contents(folder="."):
@@ -38,13 +37,13 @@ def test_a_folder_with_anothers_file_is_refused(solo, name):
 
 
 def test_a_job_that_another_overtakes_while_it_reads_the_data_changes_nothing(solo, monkeypatch):
-    fit_norm = train_score.fit_norm
+    fit_norm = common.fit_norm
 
     def slow(*args, **keys):
         shutil.copytree(solo.run_dir, "run", dirs_exist_ok=True)  # the first job ends
         return fit_norm(*args, **keys)
 
-    monkeypatch.setattr(train_score, "fit_norm", slow)
+    monkeypatch.setattr(common, "fit_norm", slow)
     assert "another job has just trained in run" in solo.train(status=2).err
     assert_same_run(solo.run_dir, "run")
 

@@ -16,9 +16,10 @@ from launch import (
 )
 from scipy import stats
 
+import common
 import train_score as score
 
-PLAIN = score.Context()
+PLAIN = common.Context()
 TINY = {"widths": [8, 8], "steps": 5, "batch_size": 4, "warmup": 0, "run_dir": "run"}
 
 

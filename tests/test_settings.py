@@ -10,14 +10,14 @@ from launch import ROOT, call, checkpoint, metrics
 
 import common
 import train_consistency
-from train_score import DATA_KEYS, MODEL_KEYS, Settings
+from train_score import SCRIPT, Settings
 
 
 @pytest.fixture
 def parse(monkeypatch):
     def parse(*words):
         monkeypatch.setattr(sys, "argv", ["train_score.py", *map(str, words)])
-        return common.parse_command_line(Settings, "train_score.py", MODEL_KEYS, DATA_KEYS)
+        return SCRIPT.parse_command_line()
 
     return parse
 
@@ -60,7 +60,7 @@ def test_a_config_as_editors_save_it(parse, encoding):
         (["steps=true"], "steps=true"),
         (["lr=NaN"], "lr=NaN: expected a number above 0"),
         (["widths=[8,0]"], "widths=[8, 0]"),
-        (["widths=[]"], "widths is empty"),
+        (["widths=[]"], "widths=[]: expected a list of whole numbers"),
         (["betas=[0.9]"], "a list of 2"),
         (["augment=yes"], "true or false"),
         (["precision=half"], '"bf16" or "fp16"'),

@@ -39,18 +39,17 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
     path = str(experiment.get("script", DEMO)) if isinstance(experiment, dict) else DEMO
     script = import_script(path)
     sys.argv = [path, f"--experiment={name}", *words]
-    keys = (script.MODEL_KEYS, script.DATA_KEYS)
-    command, cfg = common.parse_command_line(script.Settings, script.SCRIPT, *keys)
+    command, cfg = script.SCRIPT.parse_command_line()
     latest = common.expand(cfg.run_dir) / "checkpoint.pt"
     if command == "train" and latest.exists():
-        saved = common.load_checkpoint(latest, script.SCRIPT, script.PROGRAM)
+        saved = script.SCRIPT.load_checkpoint(latest)
         cfg = cfg.over(saved["config"], (), "", "")
 
     ranks = 0 if cfg.device == "cpu" else torch.cuda.device_count()
     if command == "train" and cfg.batch_size != common.AUTO:
         ranks = min(ranks, cfg.batch_size // int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
-    unpaired = script.SCRIPT == "train_gan.py"
-    noiseless = script.SCRIPT == "train_fields.py" and not cfg.noisy
+    unpaired = script.Settings.script == "train_gan.py"
+    noiseless = script.Settings.script == "train_fields.py" and not cfg.noisy
     sources = json.dumps(cfg.sensors if unpaired else cfg.train_data)
     demo = 2 if "data/demo/cosmologies/" in sources else int("data/demo/" in sources)
     demo = 3 if "data/demo/cosmo/train_redshift" in str(getattr(cfg, "train_input", "")) else demo

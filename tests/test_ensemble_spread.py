@@ -35,7 +35,7 @@ def detail_width(members, y, factor):
 
 def test_the_score_of_cells_is_the_fair_crps_of_the_known_ones(rng, monkeypatch):
     monkeypatch.setattr(
-        train_fields, "SCORED", dict.fromkeys(train_fields.SCORED, 0) | {"cells": 1}
+        train_fields, "CRPS_WEIGHTS", dict.fromkeys(train_fields.CRPS_WEIGHTS, 0) | {"cells": 1}
     )
     fields = torch.randn(3, 4, 2, 6, 7)
     known = (torch.rand(4, 2, 6, 7) > 0.3).float()

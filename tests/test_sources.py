@@ -9,8 +9,7 @@ import torch
 from launch import decode, encode, fit_norm, normalization
 
 import common
-from common import Fields, InputError
-from train_score import window_starts
+from common import Fields, InputError, window_starts
 
 
 def read(source, ndim=2, channels=None):
