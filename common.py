@@ -46,9 +46,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 FORMAT = 1  # of checkpoints
+DESCRIPTION_FORMAT = 2
 PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
-LAZY_SAMPLES = 256  # of a Dataset or a lazy array, that give its statistics
 CROP_TRIES = 100  # to find a crop that is not all missing
 ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
 AUTO: Any = "auto"  # the default of a key of any type that the data will decide
@@ -349,6 +349,7 @@ class RunSettings(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.tuning: Json = {}  # what `choose` has settled without a word
         if self.samples:
             restored = "script" in self.given  # a run's own settings hold both
             require(restored or "steps" not in self.given, "give steps or samples, not both")
@@ -360,11 +361,14 @@ class RunSettings(Checked):
         periodic = False if self.periodic == AUTO else self.periodic
         return one_each(periodic, self.ndim, "periodic", "one for each axis")
 
-    def choose(self, key: str, value: object, why: str) -> None:
-        """Give a key this value if it is still "auto"."""
+    def choose(self, key: str, value: object, evidence: str = "") -> None:
+        """Give a key this value if it is still "auto". With no evidence to show, it is tuning."""
         if getattr(self, key) == AUTO:
             setattr(self, key, value)
-            say(f"auto: {key}={json.dumps(value)}, {why}")
+            if evidence:
+                say(f"{key}={json.dumps(value)}: {evidence}")
+            else:
+                self.tuning[key] = value
 
     def over(self, stored: Json, fixed: Collection[str], where: str, fix: str) -> Self:
         """Given keys beat the `stored` ones, which beat the defaults. `fixed` keys must agree."""
@@ -573,13 +577,13 @@ class Script(Generic[S]):
         now = cfg.values(key for key in self.model_keys if key not in self.retrainable_keys)
         require_same(before, now, cfg.init_from, "match it or drop init_from")
         for key in self.model_keys:
-            cfg.choose(key, before[key], "as in init_from")
+            cfg.choose(key, before[key])
         return cfg, saved, parent
 
     def predict_settings(self, cfg: S, trained: S) -> S:
         stored = trained.values() | {"static": None}  # the model itself holds training's maps
         cfg = cfg.over(stored, self.model_keys, "training", "it defines the model, so leave it out")
-        cfg.choose("bounds", trained.bounds, "as in training")
+        cfg.choose("bounds", trained.bounds)
         return cfg
 
     def generate_settings(self, x: object, keys: Json, trained: S) -> S:
@@ -605,15 +609,29 @@ def one_each(value: T | tuple[T, ...] | list[T], count: int, key: str, what: str
 # Descriptions. NAME.about.json says what NAME.npy holds; docs/data.md has its keys.
 
 DATE = r"-?\d{4,}-(0\d|1[012])(-[0-3]\d(T[\d:.]+)?)?"
+DIRECTIONS = {
+    "north": ("north", 1),
+    "south": ("north", -1),
+    "east": ("east", 1),
+    "west": ("east", -1),
+}
 DESCRIPTION_RULES: dict[str, Callable[[Any, tuple[int, ...]], object]] = {
-    "channels": lambda x, shape: len(x) in shape and all(not c or c["name"].strip() for c in x),
+    "channels": lambda x, shape: len(x) in shape and all(map(_is_channel, x)),
     "sides": lambda x, shape: tuple(x) == shape[-len(x) :] or x == [1],
     "times": lambda x, shape: len(x) in (0, *shape) and all(re.fullmatch(DATE, t) for t in x if t),
     "step": lambda x, _: x is None or x >= 0,
     "gaps": lambda x, shape: all(0 <= row < max(shape) for row in x),
     "corners": lambda x, _: all(set(np.array(each, float).shape) == {2} for each in x.values()),
     "latitudes": lambda x, shape: np.size(x) in shape and np.abs(x).max() <= 90.001,
+    "periodic": lambda x, shape: len(x) < len(shape) and all(type(flag) is bool for flag in x),
+    "axes": lambda x, shape: len(x) < len(shape) and {*x} <= {*DIRECTIONS, None},
 }
+
+
+def _is_channel(about: Json) -> bool:
+    low, high = np.array(about.get("bounds", [None, None]), float)
+    named = not about or about["name"].strip()
+    return named and not low > high and about.get("points", "east") in ("north", "east", "unknown")
 
 
 def description_file(path: str | Path) -> Path:
@@ -633,7 +651,7 @@ def _checksums(path: Path, whole: bool) -> Json:
 
 def write_description(path: Path, description: Json) -> None:
     own = {key: value for key, value in description.items() if key != "file"}
-    own |= _checksums(path, whole=True) | {"stamp": _stamp(path)}
+    own |= {"format": DESCRIPTION_FORMAT, "stamp": _stamp(path)} | _checksums(path, whole=True)
     write_atomically(description_file(path), json.dumps(own).encode())
 
 
@@ -657,7 +675,7 @@ def read_description(path: str | Path) -> Json:
     for channel in about["channels"]:
         if channel.get("si_of", channel.get("units")) != channel.get("units"):  # edited since
             channel["si"] = channel.get("units")
-    return about | {"file": str(path)}
+    return _upgrade_description(about) | {"file": str(path)}
 
 
 def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
@@ -697,10 +715,59 @@ def require_alike(a: Json, b: Json, *aspects: str, slack: float = 0.1) -> None:
         refuse(f"their steps in time are {p / 3600:g} and {q / 3600:g} hours; give both one step")
 
 
-def circles_the_globe(about: Json) -> bool:
-    """Whether a description's longitudes go once around, along the last axis."""
-    spans = np.diff(about.get("corners", {}).get("longitude", [0, 0]))
-    return bool(np.allclose(abs(spans), 360, atol=0.05))
+def refuse_angles(about: Json) -> None:
+    """No mean, error or interpolation of such numbers is right across north."""
+    for channel in about.get("channels", ()):
+        if channel.get("angle"):
+            cause = (
+                f"{channel['name']} in {about['file']} is a direction, which jumps from 360 to 0"
+            )
+            raise InputError(f"{cause}; give the vector's components instead")
+
+
+def describe_axes(corners: Json, ndim: int) -> Json:
+    """From a grid's `corners`: which way each axis runs, and whether longitudes wrap around."""
+    facts: Json = {"axes": [None] * ndim}
+    ways = {("latitude", "Y"): ("north", "south"), ("longitude", "X"): ("east", "west")}
+    for kinds, (rising, falling) in ways.items():
+        if known := [corners[kind] for kind in kinds if kind in corners]:
+            spans = [np.diff(known[0], axis=axis).mean() for axis in range(ndim)]
+            axis = int(np.argmax(np.abs(spans)))
+            facts["axes"][axis] = rising if spans[axis] > 0 else falling
+    if "longitude" in corners:
+        is_global = np.allclose(abs(np.diff(corners["longitude"])), 360, atol=0.05)
+        facts["periodic"] = [False] * (ndim - 1) + [bool(is_global)]
+    return facts
+
+
+def _upgrade_description(about: Json, in_checkpoint: bool = False) -> Json:
+    """Before format 2, facts were left to be parsed from names. No other code knows of that.
+
+    A stored run keeps exactly the vectors that it was trained with.
+    """
+    if not about or about.get("format") == DESCRIPTION_FORMAT:
+        return about
+    components = {
+        "north": r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
+        "east": r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
+    }
+    maxima = {"tasmin": "tasmax", "tmin": "tmax", "tn": "tx", "mn2t": "mx2t"}
+    for channel in about["channels"]:
+        name = channel.get("name", "")
+        stem = name.partition("_")[0]
+        if stem in maxima:
+            channel["at_most"] = maxima[stem] + name.removeprefix(stem)
+        label = channel.get("standard_name") or name
+        if not in_checkpoint:
+            label = name if label == "unknown" else label
+            is_speed = channel.get("si", "m.s-1").endswith("m.s-1")
+            label = "" if label.lower() in ("u", "v") and not is_speed else label
+        for direction, pattern in components.items():
+            if re.search(pattern, label):
+                channel["points"] = direction
+    about.setdefault("writer", "predict" if "checkpoint" in about else "convert")
+    axes = describe_axes(about.get("corners", {}), len(about["sides"]))
+    return about | axes | {"format": DESCRIPTION_FORMAT}
 
 
 def row_latitudes(degrees: Sequence[float] | Array, rows: int) -> Array:
@@ -1109,6 +1176,16 @@ def _pool(moments: Tensor) -> Tensor:
     return torch.stack([counts.sum(0), mean, (squares + counts * (means - mean) ** 2).sum(0)])
 
 
+def _share_rows(work: Callable[[range], T], count: int, shared: bool) -> list[T]:
+    """If `shared`, each rank works on a part of the rows, and all get every result."""
+    ranks = count_ranks() if shared else 1
+    rank = dist.get_rank() if ranks > 1 else 0
+    results = [work(range(rank * count // ranks, (rank + 1) * count // ranks))] * ranks
+    if ranks > 1:
+        dist.all_gather_object(results, results[0])
+    return results
+
+
 def _scan(fields: Fields, rows: Sequence[int], log: Tensor, epsilon: Tensor) -> list[Tensor]:
     """Each row's moments, lows, highs and checksums; and the cells that are NaN in all the rows."""
     slabs = fields.slabs()
@@ -1152,6 +1229,8 @@ class Normalization:
     empty: Tensor  # (N, C): true where a sample's channel is all NaN
     extreme_rows: Tensor  # (2, C): the samples that hold the minimum and the maximum
     description: str = "{}"  # of the data, as JSON and without its dates
+    guessed_bounds: Tensor | None = None  # (2, C, 1, ..., 1), from `guess_bounds`; ±inf for none
+    dry: Tensor | None = None  # true for a log variable that, like rain, is often at its floor
     maps: Tensor | None = None  # the values of static maps, which a checkpoint thus keeps
 
     def __post_init__(self) -> None:
@@ -1169,21 +1248,12 @@ class Normalization:
         log = torch.tensor([name == "log" for name in transforms]).view(shape)
         epsilons = one_each(epsilon if log.any() else 0.0, fields.channels, "log_epsilon", each)
         shift = torch.tensor(epsilons, dtype=torch.float64).view(shape)
-        ranks = count_ranks() if shared else 1
-        rank = dist.get_rank() if ranks > 1 else 0
-        lazy = any(part.lazy for part in fields.parts)
-        rows = spread_out(len(fields), LAZY_SAMPLES if lazy else len(fields))
-        mine = rows[rank * len(rows) // ranks : (rank + 1) * len(rows) // ranks]
-        scans = [_scan(fields, mine, log, shift)] * ranks
-        if ranks > 1:
-            dist.all_gather_object(scans, scans[0])
+        scans = _share_rows(lambda rows: _scan(fields, rows, log, shift), len(fields), shared)
         *by_row, masks = zip(*(scan for scan in scans if len(scan[0])), strict=True)
         moments, lows, highs, checksums = map(torch.cat, by_row)
         count, mean, squares = _pool(moments).view(3, *shape)
         low = lows.amin(0).view(shape).where(count > 0, math.nan)
         high = highs.amax(0).view(shape).where(count > 0, math.nan)
-        empty = torch.zeros(len(fields), fields.channels, dtype=torch.bool)
-        empty[rows] = moments[:, 0] == 0
         undated = {k: x for k, x in fields.description.items() if k not in ("times", "gaps")}
         return cls(
             log=log,
@@ -1193,11 +1263,11 @@ class Normalization:
             sample_std=(moments[:, 2] / moments[:, 0]).sqrt().nanmean(0).nan_to_num().view(shape),
             minimum=low,
             maximum=high,
-            missing=1 - count / (len(rows) * math.prod(fields.grid)),
+            missing=1 - count / (len(fields) * math.prod(fields.grid)),
             never_seen=functools.reduce(torch.logical_and, masks).expand(fields.shape[1:]),
             checksums=torch.tensor([zlib.crc32(x.int().numpy().tobytes()) for x in checksums.T]),
-            empty=empty,
-            extreme_rows=torch.tensor(rows)[torch.stack([lows.argmin(0), highs.argmax(0)])],
+            empty=moments[:, 0] == 0,
+            extreme_rows=torch.stack([lows.argmin(0), highs.argmax(0)]),
             description=json.dumps(undated),
         )
 
@@ -1222,10 +1292,42 @@ class Normalization:
         return (typical * self.std).where(self.std > 0, math.inf)  # a constant counts for nothing
 
     def measure(self, fields: Fields, shared: bool = False) -> Self:
-        """The statistics of other fields, but with this transform, mean and deviation."""
+        """The statistics of other fields, but with all that defines this encoding."""
         other = self.fit(fields, self.transforms, self.epsilons, shared)
+        kept = ("mean", "std", "description", "guessed_bounds", "dry")
         maps = None if self.maps is None else fields.read(0).float()
-        return dataclasses.replace(other, mean=self.mean, std=self.std, maps=maps)
+        return dataclasses.replace(other, maps=maps, **{key: getattr(self, key) for key in kept})
+
+    def find_bounds(self, stated: Bounds, given: Tensor | None = None) -> Tensor:
+        """(2, C, 1, ..., 1), with ±inf for none: those stated, or else the described and guessed.
+
+        `given` is the range of an input of the same quantities, in that shape. Where it crosses a
+        guessed bound, that bound moves out twice as far. A log variable's floor stays.
+        """
+        none = torch.tensor([-math.inf, math.inf], dtype=torch.float64).view(
+            2, *[1] * self.mean.ndim
+        )
+        pairs = stated or (None, None)
+        guessed = none
+        if stated == AUTO:
+            pairs = tuple(
+                each.get("bounds", (None, None)) for each in self.about.get("channels", [{}])
+            )
+            guessed = none if self.guessed_bounds is None else self.guessed_bounds
+        table = np.array(pairs, float).reshape(-1, 2)
+        if len(table) not in (1, self.channels) or (table[:, 0] > table[:, 1]).any():
+            raise InputError(f"bounds must be [low, high] for each of {self.channels} channels")
+        if given is not None:
+            crossed = (given - guessed) * none.sign() > ROUNDING * self.physical_unit
+            crossed[0] &= ~self.log
+            guessed = (2 * given - guessed).where(crossed, guessed)
+        facts = torch.tensor(table).T.view(2, -1, *self.mean.shape[1:])
+        return guessed.where(facts.isnan(), facts).expand(2, *self.mean.shape)
+
+    @property
+    def extremes(self) -> Tensor:
+        """(2, C, 1, ..., 1): the minimum and the maximum."""
+        return torch.stack([self.minimum, self.maximum])
 
     def encode(self, x: Tensor) -> Tensor:
         """Physical units to normalized float32, for (..., C, *grid)."""
@@ -1260,29 +1362,113 @@ def count_channels(norms: Norms, role: str) -> int:
     return norms[role].channels if role in norms else 0
 
 
-TRACE = 0.2  # of log_epsilon: where the data has exact zeros, less than this becomes 0
-DAILY_EXTREMES = (("tasmin", "tasmax"), ("tmin", "tmax"), ("tn", "tx"), ("mn2t", "mx2t"))
+ROUNDING = 3e-4  # of a channel's size: a value that is this far beyond a bound counts as at it
+TRACE = 0.2  # of log_epsilon: where the data is often dry, less than this becomes 0
+LEAST_TIES = 10  # cells at an extreme that may make it a bound
+TIE_RATIO = 3  # and how many times those at the next value they must be
+
+
+def guess_bounds(norm: Normalization, fields: Fields, shared: bool = False) -> Tensor:
+    """Set `norm.guessed_bounds` and `norm.dry` from all the data. Return the cells at each bound.
+
+    An extreme is a bound if far more cells have it than have the next value. That is so for the
+    zeros of rain, and not for the lowest of some rounded temperatures. A log variable that is never
+    negative has the floor 0, and a ceiling of 10 times its maximum, so that exp cannot run away.
+    """
+    low, high = norm.extremes.flatten(1)
+    only_rounding = (low < 0) & (low >= -ROUNDING * norm.physical_unit.flatten())
+    low = low.masked_fill(only_rounding, 0)
+    trace = low + TRACE * norm.epsilon.flatten()
+
+    def count_cells(rows: range) -> Tensor:
+        """(slabs, 2 ends, 4, C): cells at the end, the next value, cells at that, and traces."""
+        counts = [torch.zeros(0, 2, 4, fields.channels, dtype=torch.float64)]
+        for row, cells in itertools.product(progress_bar("finding bounds", rows), fields.slabs()):
+            x = fields.read(row, cells).flatten(1).T
+            traces = ((x > low) & (x <= trace)).sum(0)
+            ends = []
+            for heights in (x - low, high - x):
+                nearest = heights.where(heights > 0, math.inf).amin(0)
+                ends.append(
+                    torch.stack(
+                        [(heights <= 0).sum(0), nearest, (heights == nearest).sum(0), traces]
+                    )
+                )
+            counts.append(torch.stack(ends)[None])
+        return torch.cat(counts)
+
+    at_end, nearest, at_nearest, traces = torch.cat(
+        _share_rows(count_cells, len(fields), shared)
+    ).unbind(2)
+    ties = at_end.sum(0)
+    neighbours = (at_nearest * (nearest == nearest.amin(0))).sum(0)
+    is_bound = (ties >= LEAST_TIES) & (ties >= TIE_RATIO * neighbours) & (high > low)
+    log = norm.log.flatten()
+    floor = torch.where(log & (low >= 0), 0, -math.inf).double()
+    ceiling = (10 * high).where(log & (high > 0), math.inf)
+    bounds = torch.stack([low, high]).where(is_bound, torch.stack([floor, ceiling]))
+    norm.guessed_bounds = bounds.view(2, *norm.mean.shape)
+    norm.dry = (log & is_bound[0] & (ties[0] >= traces.sum(0)[0])).view_as(norm.log)
+    return ties * is_bound
+
+
+def settle_bounds(stated: Bounds, norm: Normalization, fields: Fields) -> None:
+    """For a new run: guess the bounds, check any that are stated, and say what will hold."""
+    ties = guess_bounds(norm, fields, shared=True)
+    bounds = norm.find_bounds(stated).flatten(1).T.tolist()
+    channels = norm.about.get("channels", [{}] * norm.channels)
+    for channel, pair in enumerate(bounds if stated == AUTO else ()):
+        found = []
+        for end, word in enumerate(("at least", "at most")):
+            if channels[channel].get("bounds", (None, None))[end] is not None:
+                found.append(f"{word} {pair[end]:g}, as described")
+            elif ties[end, channel]:
+                found.append(
+                    f"{word} {pair[end]:g}, as {ties[end, channel]:,.0f} cells are at that"
+                )
+        if found:
+            say(f"bounds: channel {channel} of {fields.name} is {', and '.join(found)}")
+
+
+def range_as_output(target: Normalization, trained: Normalization, given: Normalization) -> Tensor:
+    """For `find_bounds`: the range of an input, and NaN for channels of another quantity.
+
+    A channel is the output's quantity if, in training, it was within the same range and at least
+    a third as wide.
+    """
+    count = min(target.channels, trained.channels)
+    low, high = target.extremes[:, :count]
+    own_low, own_high = trained.extremes[:, :count]
+    slack = (high - low) / 10
+    within = (own_low > low - slack) & (own_high < high + slack)
+    alike = within & (own_high - own_low > (high - low) / 3)
+    extremes = torch.full_like(target.extremes, math.nan)
+    extremes[:, :count] = given.extremes[:, :count].where(alike, math.nan)
+    return extremes
+
+
+def ordered_pairs(channels: Sequence[Json]) -> list[tuple[int, int]]:
+    """Each described channel that is at most another, such as a day's minimum, with that other."""
+    names = [channel.get("name", "") for channel in channels]
+    limits = [channel.get("at_most") for channel in channels]
+    return [(at, names.index(name)) for at, name in enumerate(limits) if name in names]
 
 
 class Limits:
     """Keeps fields (B, C, *grid) physical: within `bounds`, and a minimum below its maximum."""
 
-    def __init__(self, bounds: Bounds, norm: Normalization, device: torch.device) -> None:
-        pairs = np.array(bounds or (None, None), float).reshape(-1, 2)
-        if len(pairs) not in (1, norm.channels) or (pairs[:, 0] > pairs[:, 1]).any():
-            raise InputError(f"bounds must be [low, high] for each of {norm.channels} channels")
-        low, high = torch.tensor(pairs).T.view(2, -1, *norm.mean.shape[1:])
-        low = low.nan_to_num(-math.inf, neginf=-math.inf)
-        high = high.nan_to_num(math.inf, posinf=math.inf)
-        trace = TRACE * norm.epsilon * (norm.log & (norm.minimum <= low))
+    def __init__(
+        self, stated: Bounds, norm: Normalization, device: torch.device, given: Tensor | None = None
+    ) -> None:
+        low, high = norm.find_bounds(stated, given)
+        at_floor = norm.minimum <= low
+        trace = TRACE * norm.epsilon * (at_floor & (False if norm.dry is None else norm.dry))
         self.has_low = bool(low.isfinite().any())
         self.has_high = bool(high.isfinite().any())
         self.low = to_device(low.float(), device)
         self.high = to_device(high.float(), device)
         self.trace = to_device(trace.float(), device)
-        names = [channel.get("name") for channel in norm.about.get("channels", ())]
-        named = [pair for pair in DAILY_EXTREMES if {*pair} <= {*names}]
-        self.extremes = [(names.index(least), names.index(most)) for least, most in named]
+        self.extremes = ordered_pairs(norm.about.get("channels", ()))
 
     def clip(self, x: Tensor) -> Tensor:
         return x.clamp(self.low, self.high)
@@ -1335,22 +1521,25 @@ def report_values(norm: Normalization, fields: Fields) -> None:
     """Say what these fields hold, and refuse what no model can take."""
     for part in fields.parts[1:]:
         require_paired(fields.parts[0], part)
-    grid = "x".join(map(str, fields.grid))
-    say(f"{fields.name}: {len(fields)} samples, {fields.channels} channels, grid {grid}")
-    for first, *others in (part.paths for part in fields.parts):
-        say(f"  from {first} to {others[-1]}" if others else f"  from {first}")
-    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T
-    for channel, (low, high, missing) in enumerate(table.tolist()):
-        say(f"  channel {channel}: range {low:.6g} to {high:.6g}, {missing:.1%} missing")
-        size = max(high, -low)
-        largest = locate_extreme(norm, fields, channel, upper=high > -low)
+    table = torch.stack([norm.minimum, norm.maximum, norm.missing]).flatten(1).T.tolist()
+    ranges = [f"{low:.6g} to {high:.6g}" for low, high, _ in table[:4]] + ["..."] * (len(table) > 4)
+    paths = [part.paths for part in fields.parts]
+    files = [f"{first} to {others[-1]}" if others else first for first, *others in paths]
+    size = (
+        f"{len(fields)} samples, {fields.channels} channels, grid {'x'.join(map(str, fields.grid))}"
+    )
+    gaps = f"; {norm.missing.mean():.1%} missing" if norm.missing.any() else ""
+    say(f"{fields.name}: {size}, from {' and '.join(files)}; range {', '.join(ranges)}{gaps}")
+    for channel, (low, high, missing) in enumerate(table):
+        largest = max(high, -low)
+        found = locate_extreme(norm, fields, channel, upper=high > -low)
         if fields.is_table:
             row = int(norm.empty[:, channel].int().argmax())
-            require(not missing and size < math.inf, f"{fields.locate(row)} must be finite")
-        elif np.isclose(size, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
-            raise InputError(f"{largest}; mark missing values with NaN")
-        elif np.isclose(size, FILL_VALUES, rtol=1e-7).any():
-            warn(f"{largest}; if that means missing, make it NaN")
+            require(not missing and largest < math.inf, f"{fields.locate(row)} must be finite")
+        elif np.isclose(largest, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            raise InputError(f"{found}; mark missing values with NaN")
+        elif np.isclose(largest, FILL_VALUES, rtol=1e-7).any():
+            warn(f"{found}; if that means missing, make it NaN")
         if norm.log[channel] and low + norm.epsilon[channel] <= 0:
             lowest = locate_extreme(norm, fields, channel, upper=False)
             raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
@@ -1505,40 +1694,61 @@ def open_split(cfg: FieldSettings, split: str, train: Split, slack: float = 0.1)
 
 
 def choose_periodic(cfg: RunSettings, data: Iterable[Fields]) -> None:
-    is_global = all(circles_the_globe(fields.description) for fields in data)
-    periodic = (False,) * (cfg.ndim - 1) + (is_global,)
-    cfg.choose("periodic", periodic, "only longitudes that circle the globe wrap around")
-
-
-COMPONENTS = {  # for each coordinate, the names of a vector's component along it
-    ("latitude", "Y"): r"northward|(^|_)y_|^(v|V)(a|as|o|wnd|\d+m?)?(_|$)",
-    ("longitude", "X"): r"eastward|(^|_)x_|^(u|U)(a|as|o|wnd|\d+m?)?(_|$)",
-}
+    described = [fields.description.get("periodic", [False] * cfg.ndim) for fields in data]
+    periodic = tuple(map(all, zip(*described, strict=True)))
+    cfg.choose("periodic", periodic, "as described" if any(periodic) else "")
 
 
 def find_vectors(cfg: RunSettings, declared: Vectors, about: Json) -> tuple[Vectors, Array]:
     """The declared vectors and the described ones; and -1 for axes that run south or west."""
-    senses = np.ones(cfg.ndim)
-    components: dict[int, list[int]] = {}  # for each axis, the channels that point along it
-    for kinds, pattern in COMPONENTS.items():
-        corners = [about["corners"][kind] for kind in kinds if kind in about.get("corners", {})]
-        if corners and cfg.augment:
-            spans = [np.diff(corners[0], axis=axis).mean() for axis in range(cfg.ndim)]
-            axis = int(np.argmax(np.abs(spans)))
-            senses[axis] = np.sign(spans[axis])
-            names = [
-                each.get("standard_name") or each.get("name", "") for each in about["channels"]
-            ]
-            components[axis] = [at for at, name in enumerate(names) if re.search(pattern, name)]
-    described = set(itertools.chain(*components.values()))
-    if len(components) == cfg.ndim and len({*map(len, components.values())}) == 1:
-        kept = [vector for vector in declared if described.isdisjoint(vector)]
-        return (*kept, *zip(*[components[axis] for axis in range(cfg.ndim)], strict=True)), senses
-    if lone := sorted(described - set(itertools.chain(*declared))):
-        raise InputError(
-            f"augment cannot turn the components {lone} alone; set vectors, or drop it"
-        )
-    return declared, senses
+    if not cfg.augment:
+        return declared, np.ones(cfg.ndim)
+    axes = [DIRECTIONS.get(way, ("", 1)) for way in about.get("axes", [None] * cfg.ndim)]
+    senses = np.array([sense for _, sense in axes], float)
+    points = [channel.get("points") for channel in about.get("channels", ())]
+    components = [[at for at, each in enumerate(points) if each == way] for way, _ in axes]
+    described = {at for at, each in enumerate(points) if each and any(way for way, _ in axes)}
+    vectors = declared
+    if len({*map(len, components)}) == 1:  # each has its partners, which come in the same order
+        whole = tuple(zip(*components, strict=True))
+        taken = set(itertools.chain(*whole))
+        vectors = (*(vector for vector in declared if taken.isdisjoint(vector)), *whole)
+    if lone := sorted(described - set(itertools.chain(*vectors))):
+        doubt = f"the channels {lone} may be components, but are not described as a whole vector"
+        fix = 'set vectors, drop augment, or remove their "points" from the description'
+        raise InputError(f"{doubt}; {fix}")
+    return vectors, senses
+
+
+def vectors_to_turn(
+    cfg: RunSettings, declared: Vectors, norm: Normalization
+) -> tuple[Vectors, Array]:
+    """`find_vectors`, for normalized fields. Those need to have been normalized as vectors."""
+    vectors, senses = find_vectors(cfg, declared, norm.about)
+    for vector in map(list, vectors if cfg.augment else ()):
+        if norm.mean[vector].any() or norm.std[vector].unique().numel() > 1:
+            cause = f"the vector {vector} was normalized in a run without augment"
+            raise InputError(f"{cause}; drop augment, or start a new run with it")
+    return vectors, senses
+
+
+def _suggest_logs(norm: Normalization, target: Normalization | None) -> tuple[Tensor, Tensor]:
+    """Which channels are never negative and have a long tail, as rain has; and their log_epsilon.
+
+    An input also follows a `target` that has as many channels.
+    """
+    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
+    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)  # an exponential has 1, and about 10
+    never_negative = low >= -ROUNDING * mean
+    floor = torch.where(never_negative, 0.0, -1.0).double()  # -1 is an overdensity's
+    rounded = [float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]
+    epsilons = mean.new_tensor(rounded) - floor
+    if target and target.channels == norm.channels:
+        logs = target.log.flatten()
+        shifts = target.epsilon.flatten()
+        long_tailed |= logs
+        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
+    return long_tailed & never_negative, epsilons
 
 
 def fit_norm(
@@ -1548,44 +1758,43 @@ def fit_norm(
     epsilon: Epsilons,
     declared: Vectors,
     target: Normalization | None = None,
-    turned: bool = True,
+    turned: bool = True,  # whether augment acts on these fields' components
 ) -> Normalization:
-    """A vector gets no shift and one scale, which commutes with every symmetry.
-
-    "auto" takes logs of the channels that are never negative and have a long tail, as rain has,
-    and of an input whose `target` has logs in the same channels.
-    """
-    vectors, _ = find_vectors(cfg, declared, fields.description)
-    used = [channel for vector in vectors for channel in vector]
-    if len({*used} & {*range(fields.channels)}) < len(used) or {*map(len, vectors)} - {cfg.ndim}:
+    """A vector gets no shift and one scale, which commutes with every symmetry."""
+    if turned:
+        refuse_angles(fields.description)
+    vectors, _ = find_vectors(cfg, declared, fields.description) if turned else ((), None)
+    components = [channel for vector in vectors for channel in vector]
+    distinct = len({*components} & {*range(fields.channels)})
+    if distinct < len(components) or {*map(len, vectors)} - {cfg.ndim}:
         choice = f'the {fields.channels} of {fields.name} (for a lone sample, set "layout": "CX")'
         raise InputError(
             f"vectors must list {cfg.ndim} channels each, and none twice, from {choice}"
         )
+
     norm = Normalization.fit(fields, "none", 0.0, shared=True)
-    low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
-    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)
-    # An overdensity has its floor at -1. A hair below 0 is only rounding.
-    floor = torch.where(low < -3e-4 * mean, -1.0, 0.0).double()
-    epsilons = mean.new_tensor([float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]) - floor
-    if target and target.channels == fields.channels:
-        logs, shifts = target.log.flatten(), target.epsilon.flatten()
-        long_tailed |= logs
-        epsilons = shifts.where(logs & (shifts > -floor), epsilons)
-    long_tailed[used] = False
-    if transform == AUTO:
-        transform = tuple("log" if log else "none" for log in long_tailed & (floor == 0))
+    long_tailed, epsilons = _suggest_logs(norm, target)
+    long_tailed[components] = False
+    is_guessed = transform == AUTO
+    if is_guessed:
+        transform = tuple("log" if log else "none" for log in long_tailed)
     names: Transforms = one_each(transform, fields.channels, "transform", f"for {fields.name}")
     if "log" in names:
-        epsilons *= torch.tensor([name == "log" for name in names])
-        epsilon = tuple(epsilons.tolist()) if epsilon == AUTO else epsilon
+        if epsilon == AUTO:
+            epsilon = tuple((epsilons * torch.tensor([name == "log" for name in names])).tolist())
         norm = Normalization.fit(fields, names, epsilon, shared=True)
     report_values(norm, fields)
     require(norm.missing.max() < 1, f"{fields.name} has a channel that is all NaN; leave it out")
-    require(not norm.log[used].any(), "vectors change sign, so they can have no log")
+    require(not norm.log[components].any(), "vectors change sign, so they can have no log")
+    if is_guessed and norm.has_log:
+        logs = long_tailed.nonzero().flatten().tolist()
+        say(f"logs: channels {logs} of {fields.name} are never negative, and have long tails")
+
     for vector in map(list, vectors):
         norm.std[vector] = (norm.std[vector] ** 2 + norm.mean[vector] ** 2).mean().sqrt()
         norm.mean[vector] = 0
+        if tuple(vector) not in declared:
+            say(f"vectors: channels {vector} of {fields.name} are one, as described")
     if cfg.augment and turned:
         warn_of_vectors(fields.name, norm, vectors)
     return norm
@@ -1645,8 +1854,10 @@ def inherit_norms(norms: Norms, parent: Norms) -> None:
 def normalize(cfg: FieldSettings, train: Split, saved: Checkpoint, parent: Checkpoint) -> Norms:
     """The run's own normalization, or its parent's, or a new one."""
     if saved:
-        return resume_norms(saved, train, cfg.accept_changed_data)
-    norms: Norms = {}
+        norms = resume_norms(saved, train, cfg.accept_changed_data)
+        norms["data"].find_bounds(cfg.bounds)  # so that bad ones are refused before training
+        return norms
+    norms = {}
     for role, fields in train.items():
         encoding = cfg.encodings.get(role, ("none", 0.0, ()))
         target = norms["data"] if role == "input" else None
@@ -1655,54 +1866,50 @@ def normalize(cfg: FieldSettings, train: Split, saved: Checkpoint, parent: Check
         norms["static"].maps = train["static"].read(0).float()
     if parent:
         inherit_norms(norms, norms_in(parent))
+    settle_bounds(cfg.bounds, norms["data"], train["data"])
     keys = {"data": ("transform", "log_epsilon"), "input": ("input_transform", "input_epsilon")}
     for role, (transform, epsilon) in keys.items():
         if norm := norms.get(role):
-            cfg.choose(
-                transform, norm.transforms, "logs of what is never negative and has a long tail"
-            )
-            cfg.choose(epsilon, norm.epsilons, "0.3 of a log's mean")
+            cfg.choose(transform, norm.transforms)
+            cfg.choose(epsilon, norm.epsilons)
+            cfg.tuning.pop(transform, None)  # `fit_norm` has spoken of them
+            cfg.tuning.pop(epsilon, None)
     return norms
 
 
-def sample_centres(fields: Fields) -> Tensor:
-    """(N, C, *sides): the middles of up to 128 samples, in physical units."""
-    most = 64 if len(fields.grid) == 2 else 16
-    cells = [np.arange(side)[max(side - most, 0) // 2 :][:most] for side in fields.grid]
-    return torch.stack([fields.read(row, cells) for row in spread_out(len(fields), 128)])
+def geography_share(fields: Fields, norm: Normalization, wraps: Wraps) -> float:
+    """The share of the fields' pattern, or of its fine detail, that is the same in every sample.
 
-
-def find_bounds(norm: Normalization, sample: Tensor) -> list[tuple[Bound, Bound]]:
-    """An extreme that many cells share is a bound, and so is 0 for what is never negative."""
-    bounds = []
-    for channel, values in enumerate(sample.transpose(0, 1)):
-        low, high, mean = (
-            norm.minimum[channel].item(),
-            norm.maximum[channel].item(),
-            values.nanmean(),
-        )
-        many = max(0.005 * (~values.isnan()).sum().item(), 8) if high > low else math.inf
-        units = norm.about.get("channels", [{}] * norm.channels)[channel].get("si", "")
-        floor = 0.0 if low >= -3e-4 * mean and "@" not in units else None  # °C may turn negative
-        ceiling = (
-            float(f"{10 * high:.2g}") if norm.log[channel] and high > 0 else None
-        )  # or exp would run away
-        floor = low if (values == low).sum() >= many else floor
-        bounds.append((floor, high if (values == high).sum() >= many else ceiling))
-    return bounds
-
-
-def has_geography(x: Tensor, wraps: Wraps) -> bool:
-    """Whether two halves of the samples (N, C, *sides) share a pattern, or its fine detail."""
-    if len(x) < 100 or min(x.shape[2:]) < 3 or all(wraps):
-        return False
-    pattern = x.flatten(2) - x.flatten(2).nanmean(2, keepdim=True)
-    detail = torch.cat([x.diff(2, axis).flatten(2) for axis in range(2, x.ndim)], dim=2)
+    It is the largest of any channel, in the middle of the grid. It is 0 where maps could not help:
+    with too few samples to learn them from, or on a grid with no edges.
+    """
+    if len(fields) < 100 or min(fields.grid) < 3 or all(wraps):
+        return 0.0
+    widest = {2: 64, 3: 16}[len(fields.grid)]
+    cells = [np.arange(side)[max(side - widest, 0) // 2 :][:widest] for side in fields.grid]
+    sums = [torch.zeros((), dtype=torch.float64)] * 2
+    for row in spread_out(len(fields), 512):
+        x = norm.encode(fields.read(row, cells)).double()
+        pattern = x.flatten(1) - x.flatten(1).nanmean(1, keepdim=True)
+        detail = torch.cat([x.diff(2, axis).flatten(1) for axis in range(1, x.ndim)], dim=1)
+        for at, values in enumerate((pattern, detail)):
+            sums[at] = sums[at] + torch.stack([~values.isnan(), values, values**2]).nan_to_num()
     shares = []
-    for values in (pattern, detail):
-        first, second = (half.nanmean(0) for half in values.chunk(2))
-        shares.append((first * second).nanmean(1) / values.square().nanmean((0, 2)))
-    return bool((torch.cat(shares) > 0.1).any())
+    for count, total, squares in sums:  # the mean product of two samples, over that of one
+        shared = (total**2 - squares).sum(1) / (count * (count - 1)).sum(1)
+        shares.append(shared / (squares.sum(1) / count.sum(1)))
+    return torch.cat(shares).nan_to_num().max().item()
+
+
+def evidence_for_maps(cfg: FieldSettings, train: Split, valid: Split, norms: Norms) -> str:
+    """Why a network should learn maps of this place; or nothing, if it should not."""
+    data = train["data"]
+    if cfg.static is not None or (valid and valid["data"].grid != data.grid):
+        return ""
+    share = geography_share(data, norms["data"], cfg.wraps)
+    if share < 0.1:
+        return ""
+    return f"maps of this place are learned, as {share:.0%} of its pattern is in every sample"
 
 
 def require_same_place(train: Split, valid: Split) -> None:
@@ -1846,7 +2053,7 @@ class Context(NamedTuple):
         if self.parameters is None:
             return self
         norm = norms["parameters"]
-        ends = norm.encode(torch.stack([norm.minimum, norm.maximum]))[..., 0]
+        ends = norm.encode(norm.extremes)[..., 0]
         low, high = to_device(ends, self.parameters.device)
         return self._replace(parameters=self.parameters.clamp(low, high))
 
@@ -1907,7 +2114,7 @@ class Examples:
         self.vectors = {}
         for role, (*_, declared) in cfg.encodings.items():
             if role in fields:
-                self.vectors[role] = find_vectors(cfg, declared, norms[role].about)
+                self.vectors[role] = vectors_to_turn(cfg, declared, norms[role])
         self.extra = [role for role in self.vectors if role not in ("data", "input")]
         # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.has_missing = bool(cfg.crop) and any(norm.missing.any() for norm in norms.values())
@@ -2070,6 +2277,10 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
         state["losses"] = {"loss": state["losses"]} if state["losses"] else {}
     unknown = dict.fromkeys(("checksums", "empty", "extreme_rows"), torch.empty(0))
     norms = state["normalization"] = {k: unknown | x for k, x in state["normalization"].items()}
+    for norm in norms.values():
+        about = _upgrade_description(json.loads(norm.get("description", "{}")), in_checkpoint=True)
+        norm["description"] = json.dumps(about)
+        norm.setdefault("dry", norm["log"])
     if "release" in state and "the shape of train_data in block means" in state["shapes"]:
         norms["input"]["checksums"] = torch.empty(0)  # their sums were rounded otherwise
     state["stamps"] = {} if "release" in state else state.get("stamps", {})
@@ -2299,17 +2510,15 @@ class Output(contextlib.ExitStack):
     def __init__(self, path: Path, shape: Sequence[int], description: Json, writer: str) -> None:
         super().__init__()
         require(path.suffix == ".npy" and not path.is_dir(), f"output {path} must be a .npy file")
-        if path.exists():
-            old = read_description(path)
-            ours = (
-                old and old.get("writer", "predict" if "checkpoint" in old else "convert") == writer
+        if path.exists() and read_description(path).get("writer") != writer:
+            raise InputError(
+                f"{path} is not what {writer} wrote; remove it, or choose another output"
             )
-            require(ours, f"{path} is not what {writer} wrote; remove it, or choose another output")
         self.path = path
         self.partial = Path(f"{path}.partial")
         self.marker = Path(f"{path}.stopped")
         self.shape = tuple(map(int, shape))
-        self.description = description | {"writer": writer}
+        self.description: Json = description | {"writer": writer}
         header = io.BytesIO()
         layout = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": self.shape}
         np.lib.format.write_array_header_1_0(header, layout)
@@ -2374,6 +2583,7 @@ class Conditions(NamedTuple):
     context: Context  # of all its samples
     absent: Tensor  # (C, *grid): true where the output is missing, as all training samples were
     checksums: list[int]  # of the input, its parameters and any new maps
+    limits: Limits
 
 
 def open_conditions(
@@ -2432,22 +2642,26 @@ def open_conditions(
     elif masked:
         say("this is not the region of training, so its mask is not applied")
     absent = target.never_seen if masked and same_region else torch.tensor(False)
+    input_range = None
     if given:
         input_norm = norms.get("input", target)
         if cfg.static is None or absent.any():  # or else this may be another region
             hide_unseen(given, input_norm, 1 if "input" in norms else grid[0] // given.grid[0])
-        checksums = check_range(input_norm, given).checksums.tolist() + checksums
+        measured = check_range(input_norm, given)
+        checksums = measured.checksums.tolist() + checksums
+        input_range = range_as_output(target, input_norm, measured)
     context = read_context(table, norms, device)
     if context.parameters is not None:
         context = context._replace(parameters=context.parameters.expand(count, -1))
-    return Conditions(context, absent.to(device).expand(target.channels, *grid), checksums)
+    absent = absent.to(device).expand(target.channels, *grid)
+    return Conditions(context, absent, checksums, Limits(cfg.bounds, target, device, input_range))
 
 
 def follow_the_globe(cfg: RunSettings, trained: Json, given: Json) -> None:
     """A model of the globe wraps no region around, and a model of a region wraps the globe."""
-    placed = all("longitude" in about.get("corners", ()) for about in (trained, given))
-    if placed and circles_the_globe(trained) != circles_the_globe(given):
-        cfg.periodic = (*cfg.wraps[:-1], circles_the_globe(given))
+    if "periodic" in trained and "periodic" in given:
+        axes = zip(cfg.wraps, trained["periodic"], given["periodic"], strict=True)
+        cfg.periodic = tuple(wrap if before == now else now for wrap, before, now in axes)
 
 
 @contextlib.contextmanager

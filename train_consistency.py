@@ -18,6 +18,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import json
 import math
 import os
 import statistics
@@ -101,9 +102,6 @@ SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_ke
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-HIGHEST_LR = 0.01  # that "auto" takes; with no normalization, the U-Net bears no more
-PASSES = 25  # over the data, in a run with no given length; more would overfit
-WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 SAMPLER_COPIES = 8  # of the fields, that the sampler holds at once
 SPECTRUM_SAMPLES = 256  # of the training data or the input, that give its spectrum
@@ -1159,11 +1157,16 @@ class Trainer:
             scores = validate(self.cfg, self.job, load(path, self.job.device), valid_set)
         self.progress.best = scores["valid_loss"]
 
-    def announce(self, steps: range) -> None:
+    def announce(self, steps: range, train_set: "Examples") -> None:
         weights = sum(weight.numel() for weight in self.model.parameters())
         dtype = compute_dtype(self.cfg, self.job.device)
         say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
         step = self.progress.step
+        if tuning := {key: value for key, value in self.cfg.tuning.items() if value}:
+            say("tuning: " + " ".join(f"{key}={json.dumps(x)}" for key, x in tuning.items()))
+        values = sum(math.prod(fields.shape) for fields in train_set.fields.values())
+        if values > VALUES_PER_WEIGHT * weights:
+            say("this much data could feed a much larger network; see widths, crop and steps")
         say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
 
 
@@ -1207,7 +1210,7 @@ def train(cfg: Settings, job: Job) -> None:
         steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        trainer.announce(steps)
+        trainer.announce(steps, train_set)
         folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
         if valid_set and folder.best.exists():
             trainer.rescore_best(valid_set, folder.best)
@@ -1323,69 +1326,92 @@ class Examples(common.Examples):
 
 # Settings from the data. A key that is given always wins.
 
+SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
+SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
+WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+MOST_STEPS = 3000  # and the most steps
+LEAST_STEPS = 200
+PASSES = 25  # over the data, at most; more would overfit
+AUGMENTED_PASSES = 100
+LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
+LR_WIDTH = 64  # and in proportion to the width, beyond this one
+HIGHEST_LR = 0.01  # with no normalization, the U-Net bears no more
+MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
+VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
-def data_scale(cfg: Settings, data: Fields) -> int:
-    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
-    values: float = math.prod(data.shape)
-    if cfg.samples or cfg.steps != AUTO:
-        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
-    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+def data_scale(data: Fields) -> float:
+    """From 1 to 4: how much wider a network the data can feed than a small set does."""
+    return float(np.clip((math.prod(data.shape) / SMALL_DATA) ** (1 / 3), 1, 4))
+
+
+def round_to(multiple: int, size: float) -> int:
+    return multiple * max(round(size / multiple), 1)
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     """The batch, the length and the rate, where a step takes `products` for each cell."""
-    scale = data_scale(cfg, data)
-    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
-    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = common.count_ranks()
-    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    scale = data_scale(data)
+    cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
-    passes = PASSES * (4 if cfg.augment else 1)
-    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
-    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
-    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
-    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
-    lr = lr if cfg.optimizer == "Muon" else lr / 3
-    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
-    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
-    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+    cells = cfg.batch_size * math.prod(min(side, cfg.crop or side) for side in data.grid)
+    passes = AUGMENTED_PASSES if cfg.augment else PASSES
+    before_overfitting = passes * len(data) * math.prod(data.grid) / cells
+    # A step's work grows as scale^(4 + ndim), and the number of steps may grow as scale^3.
+    affordable = WORK * scale ** (7 + cfg.ndim) / (products * cells)
+    steps = min(before_overfitting, affordable, MOST_STEPS * scale**3)
+    cfg.choose("steps", int(max(steps, LEAST_STEPS)))
+
+    lr = min(LR_OF_ONE_STEP / math.sqrt(cfg.steps), HIGHEST_LR)
+    lr *= min(LR_WIDTH / max(cfg.widths), 1)
+    if cfg.optimizer != "Muon":
+        lr /= MUON_GAIN
+    cfg.choose("lr", float(f"{lr:.2g}"))
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)))
+    weight_decay = 0.02 if cfg.augment else max(0.2 / scale**2, 0.02)  # few samples overfit
+    cfg.choose("weight_decay", round(weight_decay, 3))
 
 
-def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
-    scale = data_scale(cfg, data)
-    side = max(32 * scale, least)
-    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
-    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
+def choose_crop(cfg: Settings, data: Fields) -> None:
+    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
+    cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
+
+
+def choose_network(cfg: Settings, data: Fields, channels: int) -> float:
+    """For so many noisy `channels`. Return the multiplications of a forward pass, for each cell."""
+    in_patch = channels * 2**cfg.ndim
+    widest_patch = 96 if cfg.widths == AUTO else cfg.widths[0] // 2  # values that the stem can hold
+    cfg.choose("patch", 2 if in_patch <= widest_patch and min(data.grid) >= 8 else 1)
+    in_patch = channels * cfg.patch**cfg.ndim
+    first = 48 if in_patch <= 24 else max(16 * math.ceil(in_patch / 16), 64)
+    deeper = max(first, 64) if cfg.ndim == 2 else first
+    scale = data_scale(data)
+    levels = 2 + int(math.log2(scale))
+    growth = scale * math.sqrt(2 / levels)  # so the weights grow smoothly, as the square of scale
+    cfg.choose(
+        "widths", (round_to(8, growth * first), *[round_to(8, growth * deeper)] * (levels - 1))
+    )
+    squares = sum(width**2 / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    return 4 * cfg.blocks * squares * (3 / cfg.patch) ** cfg.ndim
+
+
+def choose_maps(cfg: Settings, train: Split, valid: Split, norms: Norms, count: int) -> None:
+    if cfg.static_channels == AUTO:
+        evidence = common.evidence_for_maps(cfg, train, valid, norms)
+        cfg.choose("static_channels", count if evidence else 0, evidence)
+    if cfg.static_channels or cfg.static is not None:
+        common.require_same_place(train, valid)
 
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
-    sample = common.sample_centres(data)
-    cfg.choose(
-        "bounds", tuple(common.find_bounds(norms["data"], sample)), "from the data's extremes"
-    )
-    geography = common.has_geography(norms["data"].encode(sample), cfg.wraps)
-    same_grid = not valid or valid["data"].grid == data.grid
-    learned = (8) if geography and same_grid and cfg.static is None else 0
-    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
-    if cfg.static_channels or cfg.static is not None:
-        common.require_same_place(train, valid)
-    choose_crop(cfg, data, 8 * cfg.factor)
-    values = data.channels * 2**cfg.ndim  # in a patch of side 2
-    fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
-    cfg.choose("patch", 2 if fits and min(data.grid) >= 8 else 1, "2 if the first width holds it")
-    values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
-    width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
-    scale = data_scale(cfg, data)
-    deeper = max(width, 64) if cfg.ndim == 2 else width
-    widths = (scale * width, *[scale * deeper] * scale.bit_length())
-    cfg.choose("widths", widths, f"for {values} values in a patch, and the amount of data")
-    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
-    products = (13 if cfg.crps_weight else 5) * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
-    choose_schedule(cfg, data, products)
+    choose_maps(cfg, train, valid, norms, 8)
+    choose_crop(cfg, data)
+    # The student has one pass, or three with the score. The teacher's has no gradient to take.
+    passes = 3.25 if cfg.crps_weight else 1.25
+    choose_schedule(cfg, data, passes * choose_network(cfg, data, data.channels))
     say("this model draws ensembles")
 
 
@@ -1400,7 +1426,6 @@ def load_data(
         require(min(valid["data"].grid) >= cfg.factor, "valid_data is under a block; lower factor")
     norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
-    common.Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before training
     train_set = Examples(cfg, train, norms, device)
     valid_set = None
     if valid:
@@ -1432,7 +1457,6 @@ class Sampler(common.Sampler):
         self.model = model
         self.device = model.components.device
         norm = model.norms["data"]
-        self.limits = common.Limits(cfg.bounds, norm, self.device)
         if cfg.tile:
             model.unet.check_tiles(cfg.wraps)
         count = cfg.length
@@ -1449,7 +1473,7 @@ class Sampler(common.Sampler):
 
         shape = (count, *grid)
         tied_by = ["static_channels"] if cfg.static_channels else []
-        self.context, absent, checksums = common.open_conditions(
+        self.context, absent, checksums, self.limits = common.open_conditions(
             cfg, model.cfg, model.norms, given, shape, tied_by, self.device
         )
         super().__init__(

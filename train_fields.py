@@ -18,6 +18,7 @@ import datetime
 import functools
 import inspect
 import itertools
+import json
 import math
 import os
 import statistics
@@ -60,8 +61,8 @@ class Settings(common.PairSettings):
     factor: OneTo1024 = 1  # cells of the target along each side of a cell of the input
     alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
     crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
-    mixing: Share = AUTO  # of the samples, each mixed from three: for few, near-Gaussian fields
-    input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
+    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
 
     # Model
     widths: Widths = AUTO  # channels at each level of the V-Net
@@ -123,14 +124,11 @@ SCRIPT = common.Script(
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-HIGHEST_LR = 0.02  # that "auto" takes
 TREND_RATE = 50  # under init_from, each step moves the trends a fraction 50 * lr towards a new fit
 TREND_DEGREE = 4  # the highest degree of a trend, which is a polynomial in the parameters
 TREND_TERMS = 40  # a degree above 1 is left out if it would take a trend past this many terms
 TREND_SAMPLES = 512  # to which the trends are fitted
 GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, are fitted
-PASSES = 25  # over the data, in a run with no given length; more would overfit
-WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
 FOLDS = 5  # of the training data, for the linear path
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
@@ -456,6 +454,8 @@ class Emulator(nn.Module):
         outputs = norms["data"].channels
         self.inputs = norms["input"].channels + outputs * cfg.linear_path  # whose guess comes first
         self.noises = count_noises(cfg, norms)
+        with torch.device("cpu"):
+            self.bounds = norms["data"].encode(norms["data"].find_bounds(cfg.bounds))
         cells = cfg.patch**cfg.ndim
         size = (self.inputs + self.noises) * cells
         maps = (cfg.static_channels + count_channels(norms, "static")) * cells
@@ -739,13 +739,12 @@ def conserved(
     return norm.encode(fixed.where(known > 0, truth))
 
 
-def censored(cfg: Settings, norm: Normalization, fake: Tensor, real: Tensor) -> Tensor:
+def censored(bounds: Tensor, fake: Tensor, real: Tensor) -> Tensor:
     """Where the truth is exactly at a bound, a prediction beyond that bound counts as right.
 
     It will be clipped to the bound, so dry cells come out exactly 0.
     """
-    bounds = torch.tensor(np.array(cfg.bounds, float)).view(-1, 2).T.view(2, -1, *[1] * cfg.ndim)
-    low, high = cast_like(norm.encode(bounds), fake)  # NaN where there is none
+    low, high = cast_like(bounds, fake)
     fake = low.where((real <= low + 1e-6) & (fake < low), fake)
     return high.where((real >= high - 1e-6) & (fake > high), fake)
 
@@ -854,7 +853,7 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
     if cfg.conserve:
         members = [conserved(cfg, norm, member, real, known) for member in members]
     elif cfg.bounds and model.noises:
-        members = [censored(cfg, norm, member, real) for member in members]
+        members = [censored(model.bounds, member, real) for member in members]
     fakes = torch.stack(list(members), dim=1)
     given = centre(batch.x[:, : model.inputs], real.shape[2:])
     guess = model.guess(given, real.shape[2:], batch.context.parameters)
@@ -1339,11 +1338,16 @@ class Trainer:
             scores = validate(self.cfg, self.job, Networks(model, model), valid_set)
         self.progress.best = scores["valid_loss"]
 
-    def announce(self, steps: range) -> None:
+    def announce(self, steps: range, train_set: "Examples") -> None:
         weights = sum(weight.numel() for weight in self.model.parameters())
         dtype = compute_dtype(self.cfg, self.job.device)
         say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
         step = self.progress.step
+        if tuning := {key: value for key, value in self.cfg.tuning.items() if value}:
+            say("tuning: " + " ".join(f"{key}={json.dumps(x)}" for key, x in tuning.items()))
+        values = sum(math.prod(fields.shape) for fields in train_set.fields.values())
+        if values > VALUES_PER_WEIGHT * weights:
+            say("this much data could feed a much larger network; see widths, crop and steps")
         say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
 
 
@@ -1399,7 +1403,7 @@ def train(cfg: Settings, job: Job) -> None:
         steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        trainer.announce(steps)
+        trainer.announce(steps, train_set)
         folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
         if valid_set and folder.best.exists():
             trainer.rescore_best(valid_set, folder.best)
@@ -1599,35 +1603,51 @@ class Examples(common.Examples):
 
 # Settings from the data. A key that is given always wins.
 
+SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
+SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
+WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+MOST_STEPS = 3000  # and the most steps
+LEAST_STEPS = 200
+PASSES = 25  # over the data, at most; more would overfit
+AUGMENTED_PASSES = 100
+LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
+LR_WIDTH = 64  # and in proportion to the width, beyond this one
+HIGHEST_LR = 0.02
+MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
+VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
-def data_scale(cfg: Settings, data: Fields) -> int:
-    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
-    values: float = math.prod(data.shape)
-    if cfg.samples or cfg.steps != AUTO:
-        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
-    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+def data_scale(data: Fields) -> float:
+    """From 1 to 4: how much wider a network the data can feed than a small set does."""
+    return float(np.clip((math.prod(data.shape) / SMALL_DATA) ** (1 / 3), 1, 4))
+
+
+def round_to(multiple: int, size: float) -> int:
+    return multiple * max(round(size / multiple), 1)
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     """The batch, the length and the rate, where a step takes `products` for each cell."""
-    scale = data_scale(cfg, data)
-    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
-    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = common.count_ranks()
-    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    scale = data_scale(data)
+    cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
-    passes = PASSES * (4 if cfg.augment else 1)
-    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
-    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
-    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
-    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
-    lr = lr if cfg.optimizer == "Muon" else lr / 3
-    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
-    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
-    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+    cells = cfg.batch_size * math.prod(min(side, cfg.crop or side) for side in data.grid)
+    passes = AUGMENTED_PASSES if cfg.augment else PASSES
+    before_overfitting = passes * len(data) * math.prod(data.grid) / cells
+    # A step's work grows as scale^(4 + ndim), and the number of steps may grow as scale^3.
+    affordable = WORK * scale ** (7 + cfg.ndim) / (products * cells)
+    steps = min(before_overfitting, affordable, MOST_STEPS * scale**3)
+    cfg.choose("steps", int(max(steps, LEAST_STEPS)))
+
+    lr = min(LR_OF_ONE_STEP / math.sqrt(cfg.steps), HIGHEST_LR)
+    lr *= min(LR_WIDTH / max(cfg.widths), 1)
+    if cfg.optimizer != "Muon":
+        lr /= MUON_GAIN
+    cfg.choose("lr", float(f"{lr:.2g}"))
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)))
+    weight_decay = 0.02 if cfg.augment else max(0.2 / scale**2, 0.02)  # few samples overfit
+    cfg.choose("weight_decay", round(weight_decay, 3))
 
 
 def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Checkpoint) -> None:
@@ -1652,73 +1672,82 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
 
 
-def choose_linear_path(cfg: Settings, train: Split, geography: bool) -> None:
-    data = train["data"]
-    predictors = "input" in train and train["input"].channels > data.channels
-    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
-    suits = predictors and small and geography and bool(cfg.static_channels) and not cfg.augment
-    cfg.choose("linear_path", suits, "for a small region with more predictors than targets")
+def choose_crop(cfg: Settings, data: Fields) -> None:
+    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
+    cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
 
 
-def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
-    scale = data_scale(cfg, data)
-    side = max(32 * scale, least)
-    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
-    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
-
-
-def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
-    data = train["data"]
-    sample = common.sample_centres(data)
-    cfg.choose(
-        "bounds", tuple(common.find_bounds(norms["data"], sample)), "from the data's extremes"
-    )
-    geography = common.has_geography(norms["data"].encode(sample), cfg.wraps)
-    same_grid = not valid or valid["data"].grid == data.grid
-    learned = (4 if cfg.factor > 1 else 8) if geography and same_grid and cfg.static is None else 0
-    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
+def choose_maps(cfg: Settings, train: Split, valid: Split, norms: Norms, count: int) -> None:
+    if cfg.static_channels == AUTO:
+        evidence = common.evidence_for_maps(cfg, train, valid, norms)
+        cfg.choose("static_channels", count if evidence else 0, evidence)
     if cfg.static_channels or cfg.static is not None:
         common.require_same_place(train, valid)
-    choose_linear_path(cfg, train, geography)
-    smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
-    mixing = float(geography and smooth and 3 <= len(data) < 2000)
-    cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
-    coarsened = isinstance(train["input"], common.BlockMeans)
-    cfg.choose("conserve", coarsened, "if the input is the target's block means")
 
-    dry_cells = (norms["data"].log & (norms["data"].minimum == 0)).any()
-    weather = bool(dry_cells or data.description.get("times")) and not cfg.eulerian
-    noises = data.channels if cfg.factor > 1 else int(weather or cfg.criterion == "CRPS")
-    cfg.choose("noise_channels", noises, "for finer fields, rain or dated weather")
-    cfg.choose("criterion", "CRPS" if cfg.noisy else "MSELoss", "CRPS for an ensemble")
-    numbers = 4 if cfg.noisy and not cfg.conserve and not all(cfg.wraps) else 0
-    cfg.choose("noise_numbers", numbers, "they spread the means of areas that nothing fixes")
-    few = cfg.noisy and geography and not cfg.augment
-    cfg.choose("input_noise", 0.1 * few, "against overfitting one place's few samples")
+
+def choose_noise(cfg: Settings, data: Fields, norm: Normalization) -> None:
+    """Whether the model draws ensembles, and from what noise."""
+    if cfg.factor > 1:
+        cfg.choose("noise_channels", data.channels, "fine detail is uncertain")
+    elif cfg.eulerian:
+        cfg.choose("noise_channels", 0)
+    elif norm.has_log:
+        cfg.choose("noise_channels", 1, "one best guess in logs would lose part of the total")
+    elif data.description.get("times"):
+        cfg.choose("noise_channels", 1, "the samples are dated, and weather is uncertain")
+    cfg.choose("noise_channels", int(cfg.criterion == "CRPS"))
+    cfg.choose("criterion", "CRPS" if cfg.noisy else "MSELoss")
+    # Noise in each cell averages out over an area, whose mean needs a spread unless it is fixed.
+    cfg.choose("noise_numbers", 4 if cfg.noisy and not (cfg.conserve or all(cfg.wraps)) else 0)
     if cfg.noisy:
         say("this model draws ensembles")
     else:
         say("this model gives one field for each input; for ensembles, set noise_channels=1")
 
-    scale = data_scale(cfg, data)
-    if cfg.ndim == 3 and cfg.factor > 1:
-        cfg.choose("crop", 8 * cfg.factor * scale, "the new detail depends on few coarse cells")
-    choose_crop(cfg, data, 8 * cfg.factor)
-    patch = min(max(cfg.factor, 2), 4 if cfg.ndim == 2 else 2)
+
+def choose_network(cfg: Settings, data: Fields) -> float:
+    """Return the multiplications of a step's forward passes, for each cell."""
+    patch = min(max(cfg.factor, 2), 4) if cfg.ndim == 2 else 2  # about a coarse cell
     fits = cfg.widths == AUTO or 2 * data.channels * patch**cfg.ndim <= cfg.widths[0]
-    cfg.choose("patch", patch if fits and min(data.grid) >= 8 else 1, "about a coarse cell")
-    values = data.channels * cfg.patch**cfg.ndim
-    width = max(
-        16 * math.ceil(values / 16), 48 if cfg.noisy and values <= 24 and cfg.patch < 4 else 64
-    )
-    cfg.choose("widths", (scale * width,) * scale.bit_length(), "for the amount of data")
-    deep = len(cfg.widths) == 1 and (not cfg.noisy or (cfg.augment and cfg.ndim == 2))
-    cfg.choose("blocks", 2 if deep else 1, "an ensemble overfits sooner")
-    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
-    products = (6 if cfg.noisy else 2.5) * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
-    choose_schedule(cfg, data, products)
-    adv_lr = cfg.lr / 3 if cfg.optimizer == "Muon" and cfg.adversarial else None
-    cfg.choose("adv_lr", adv_lr, "a discriminator takes AdamW, which needs a lower rate than Muon")
+    cfg.choose("patch", patch if fits and min(data.grid) >= 8 else 1)
+    overfits_sooner = cfg.noisy and not (cfg.augment and cfg.ndim == 2)
+    given_levels = cfg.widths != AUTO and len(cfg.widths) > 1
+    cfg.choose("blocks", 1 if overfits_sooner or given_levels else 2)
+    in_patch = data.channels * cfg.patch**cfg.ndim
+    least = 48 if cfg.noisy and in_patch <= 24 and cfg.patch < 4 else 64
+    width = max(16 * math.ceil(in_patch / 16), least)
+    scale = data_scale(data)
+    levels = 1 + int(math.log2(scale))
+    growth = scale / math.sqrt(levels)  # so the weights grow smoothly, as the square of scale
+    cfg.choose("widths", (round_to(8, growth * width),) * levels)
+    squares = sum(width**2 / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    kernels = 6 if cfg.noisy else 2.5  # in a block, with its gates; an ensemble draws two members
+    return kernels * cfg.blocks * squares * (3 / cfg.patch) ** cfg.ndim
+
+
+def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
+    data = train["data"]
+    choose_maps(cfg, train, valid, norms, 4 if cfg.factor > 1 else 8)
+    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
+    if (
+        small
+        and train["input"].channels > data.channels
+        and cfg.static_channels
+        and not cfg.augment
+    ):
+        cfg.choose("linear_path", True, "a small region has more predictors than targets")
+    cfg.choose("linear_path", False)
+    if isinstance(train["input"], common.BlockMeans):
+        cfg.choose("conserve", True, "the input is the target's block means")
+    cfg.choose("conserve", False)
+    choose_noise(cfg, data, norms["data"])
+    if cfg.ndim == 3 and cfg.factor > 1:  # the new detail depends on few coarse cells
+        cfg.choose("crop", round(8 * data_scale(data)) * cfg.factor)
+    choose_crop(cfg, data)
+    choose_schedule(cfg, data, choose_network(cfg, data))
+    by_adamw = cfg.adversarial and cfg.optimizer == "Muon"  # as a discriminator then is
+    cfg.choose("adv_lr", cfg.lr / MUON_GAIN if by_adamw else None)
 
 
 def open_pairs(cfg: Settings, split: str, train: Split) -> Split:
@@ -1742,13 +1771,14 @@ def load_data(
     valid = open_pairs(cfg, "valid", train)
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
+    if cfg.noise_channels == 0 or cfg.eulerian or cfg.criterion not in (AUTO, "CRPS"):
+        cfg.choose("transform", "none")  # the best guess of a log is below the mean
     norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
     if (cfg.criterion == "CRPS" or cfg.noise_numbers) and not cfg.noisy:
         raise InputError("criterion=CRPS and noise_numbers need noise_channels")
     if cfg.eulerian and (cfg.noisy or tuple(range(cfg.ndim)) not in cfg.vectors):
         raise InputError("eulerian needs no noise, and the first channels to be a vector")
-    common.Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before training
     train_set = Examples(cfg, train, norms, device, training=True)
     valid_set = None
     if valid:
@@ -1825,7 +1855,7 @@ class Sampler(common.Sampler):
             parameters = cfg.parameters
             cfg.parameters = plain_values(parameters)
             tied_by = [key for key in ("static_channels", "linear_path") if getattr(cfg, key)]
-            self.context, self.absent, checksums = common.open_conditions(
+            self.context, self.absent, checksums, self.limits = common.open_conditions(
                 cfg, model.cfg, norms, given, shape, tied_by, self.device
             )
         self.input = TensorFields(given, cfg.input) if isinstance(cfg.input, Tensor) else given
@@ -1833,7 +1863,6 @@ class Sampler(common.Sampler):
             table = parameters.reshape(-1, norms["parameters"].channels, 1).to(self.device)
             table = norms["parameters"].encode(table)[..., 0].expand(len(given), -1)
             self.context = self.context._replace(parameters=table)
-        self.limits = common.Limits(cfg.bounds, norms["data"], self.device)
 
         # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
         unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)

@@ -17,6 +17,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import json
 import math
 import os
 import statistics
@@ -67,8 +68,8 @@ class Settings(common.RunSettings):
     shared_blocks: ZeroTo1024 = 1  # further blocks, which end all the sensors' encoders alike
     latent: OneTo65536 = 8  # channels of the shared latent space
     adv_widths: tuple[OneTo65536, ...] = (32, 64)  # a discriminator's; each halves the grid
-    disagreement: NonNegative = AUTO  # fit each sensor's response; likely offsets, normalized
-    jitter: NonNegative = AUTO  # random offsets of each training scene's bands, in normalized units
+    disagreement: NonNegative = 0.0  # fit each sensor's response; likely offsets, normalized
+    jitter: NonNegative = 0.0  # random offsets of each training scene's bands, in normalized units
 
     # Losses
     criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # of the hidden bands; CRPS earns a spread
@@ -119,9 +120,6 @@ SCRIPT = common.Script(
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-HIGHEST_LR = 0.02  # that "auto" takes
-PASSES = 25  # over the data, in a run with no given length; more would overfit
-WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
 BATCH_CELLS = 2**14  # of small scenes, that `predict` takes at once
 LEAST_STD = 0.01  # of a band's deviation: no smaller error or difference is scaled up to 1
 FITTED_SCENES = 512  # of each sensor, to which the regressions and the responses are fitted
@@ -1153,11 +1151,16 @@ class Trainer:
             scores = validate(self.cfg, self.job, networks, valid_set)
         self.progress.best = scores["valid_loss"]
 
-    def announce(self, steps: range) -> None:
+    def announce(self, steps: range, train_set: "Examples") -> None:
         weights = sum(weight.numel() for weight in self.model.parameters())
         dtype = compute_dtype(self.cfg, self.job.device)
         say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
         step = self.progress.step
+        if tuning := {key: value for key, value in self.cfg.tuning.items() if value}:
+            say("tuning: " + " ".join(f"{key}={json.dumps(x)}" for key, x in tuning.items()))
+        values = sum(math.prod(fields.shape) for fields in train_set.fields.values())
+        if values > VALUES_PER_WEIGHT * weights:
+            say("this much data could feed a much larger network; see widths, crop and steps")
         say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
 
 
@@ -1200,7 +1203,7 @@ def train(cfg: Settings, job: Job) -> None:
         steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        trainer.announce(steps)
+        trainer.announce(steps, train_set)
         folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
         if valid_set and folder.best.exists():
             trainer.rescore_best(valid_set, folder.best)
@@ -1340,7 +1343,7 @@ class Examples:
         self.device = device
         declared = {name: band_vectors(cfg, bands, name) for name in bands}
         self.vectors = {
-            name: common.find_vectors(cfg, declared[name], norms[name].about) for name in bands
+            name: common.vectors_to_turn(cfg, declared[name], norms[name]) for name in bands
         }
         # A crop with no data is drawn again. The host checks that, as asking a GPU means a wait.
         self.has_missing = {
@@ -1418,91 +1421,66 @@ class Examples:
 
 # Settings from the data. A key that is given always wins.
 
+SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
+SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
+WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+MOST_STEPS = 3000  # and the most steps
+LEAST_STEPS = 200
+PASSES = 25  # over the data, at most; more would overfit
+AUGMENTED_PASSES = 100
+LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
+LR_WIDTH = 64  # and in proportion to the width, beyond this one
+HIGHEST_LR = 0.02
+MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
+VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
-def data_scale(cfg: Settings, data: Fields) -> int:
-    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
-    values: float = math.prod(data.shape)
-    if cfg.samples or cfg.steps != AUTO:
-        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
-    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+def data_scale(data: Fields) -> float:
+    """From 1 to 4: how much wider a network the data can feed than a small set does."""
+    return float(np.clip((math.prod(data.shape) / SMALL_DATA) ** (1 / 3), 1, 4))
+
+
+def round_to(multiple: int, size: float) -> int:
+    return multiple * max(round(size / multiple), 1)
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     """The batch, the length and the rate, where a step takes `products` for each cell."""
-    scale = data_scale(cfg, data)
-    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
-    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = common.count_ranks()
-    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    scale = data_scale(data)
+    cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
-    passes = PASSES * (4 if cfg.augment else 1)
-    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
-    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
-    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
-    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
-    lr = lr if cfg.optimizer == "Muon" else lr / 3
-    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
-    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
-    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+    cells = cfg.batch_size * math.prod(min(side, cfg.crop or side) for side in data.grid)
+    passes = AUGMENTED_PASSES if cfg.augment else PASSES
+    before_overfitting = passes * len(data) * math.prod(data.grid) / cells
+    # A step's work grows as scale^(4 + ndim), and the number of steps may grow as scale^3.
+    affordable = WORK * scale ** (7 + cfg.ndim) / (products * cells)
+    steps = min(before_overfitting, affordable, MOST_STEPS * scale**3)
+    cfg.choose("steps", int(max(steps, LEAST_STEPS)))
+
+    lr = min(LR_OF_ONE_STEP / math.sqrt(cfg.steps), HIGHEST_LR)
+    lr *= min(LR_WIDTH / max(cfg.widths), 1)
+    if cfg.optimizer != "Muon":
+        lr /= MUON_GAIN
+    cfg.choose("lr", float(f"{lr:.2g}"))
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)))
+    weight_decay = 0.02 if cfg.augment else max(0.2 / scale**2, 0.02)  # few samples overfit
+    cfg.choose("weight_decay", round(weight_decay, 3))
 
 
-def compare_sensors(a: Tensor, b: Tensor) -> tuple[float, float]:
-    """Of two sensors' shared bands (cells, C), normalized: how unlike their scenes and they are.
-
-    The first is the RMS difference of the bands' means and deviations. The second is the mean
-    squared Mahalanobis distance of one's cells among the other's, which is 1 for like sensors.
-    """
-    a, b = (x[~x.isnan().any(1)].double() for x in (a, b))
-    if min(len(a), len(b)) < 2:
-        return 0.0, 1.0
-    gap = ((a.mean(0) - b.mean(0)) ** 2 + (a.std(0) - b.std(0)) ** 2).mean().sqrt()
-    precision = (torch.atleast_2d(b.T.cov()) + LEAST_STD**2 * torch.eye(b.shape[1])).inverse()
-    distances = [((x - b.mean(0)) @ precision * (x - b.mean(0))).sum(1).median() for x in (a, b)]
-    return gap.item(), (distances[0] / distances[1]).item()
-
-
-def choose_settings(cfg: Settings, bands: Bands, train: Split, norms: Norms) -> None:
+def choose_settings(cfg: Settings, bands: Bands, train: Split) -> None:
     common.choose_periodic(cfg, train.values())
-    samples = {name: common.sample_centres(fields) for name, fields in train.items()}
-    found = collections.defaultdict(list)
-    for name, sample in samples.items():
-        for band, pair in zip(bands[name], common.find_bounds(norms[name], sample), strict=True):
-            found[band].append(pair)
-    bounds = []
-    for band in all_bands(bands):
-        lows, highs = zip(*found[band], strict=True)
-        bounds.append((None if None in lows else min(lows), None if None in highs else max(highs)))
-    cfg.choose("bounds", tuple(bounds), "from the data's extremes")
-    for name, norm in norms.items():  # so bad bounds are refused before any training
-        common.Limits(band_bounds(cfg, bands, name), norm, torch.device("cpu"))
-
-    def cells(name: str, shared: list[str]) -> Tensor:
-        x = norms[name].encode(samples[name])[:, [bands[name].index(band) for band in shared]]
-        return x.movedim(1, -1).flatten(0, -2)
-
-    comparisons = []
-    for source, target in itertools.permutations(bands, 2):
-        if shared := [band for band in bands[source] if band in bands[target]]:
-            comparisons.append(compare_sensors(cells(source, shared), cells(target, shared)))
-    gap, distance = (max(each) for each in zip(*comparisons, strict=True))
-    other_scenes = gap > 0.4
-    jitter = round(min(gap / 5, 0.2), 3) if other_scenes else 0.0
-    cfg.choose("jitter", jitter, f"the sensors' scenes differ by {gap:.2g} deviations")
-    disagreement = 0.05 if distance > 1.5 and not other_scenes else 0.0
-    cfg.choose("disagreement", disagreement, f"like scenes look {distance:.2g} times as far apart")
-    cfg.choose("shared_weight", float(not cfg.disagreement), "0 if the sensors disagree")
-
+    cfg.choose("shared_weight", 0.0 if cfg.disagreement else 1.0)
     data = max(train.values(), key=lambda fields: math.prod(fields.shape))
-    scale = data_scale(cfg, data)
-    cfg.choose("crop", 16 * scale, "a band depends on few cells")
-    cfg.choose("widths", (32 * scale,) * scale, "for the amount of data")
+    scale = data_scale(data)
+    cfg.choose("crop", round_to(8, 16 * scale))  # a band depends on few cells
+    blocks = 1 + int(math.log2(scale))
+    growth = scale * math.sqrt(2 / (1 + blocks))  # so the weights grow smoothly, as scale squared
+    cfg.choose("widths", (round_to(8, 32 * growth),) * blocks)
     pairs = len(bands) * (len(bands) - 1)
-    choose_schedule(cfg, data, 200 * pairs * sum(width**2 for width in cfg.widths))
-    adv_lr = float(f"{cfg.lr / 3:.2g}") if cfg.optimizer == "Muon" else None
-    cfg.choose("adv_lr", adv_lr, "AdamW needs a lower rate than Muon")
+    kernels = 200  # about so many products of two widths, for each cell and ordered pair of sensors
+    choose_schedule(cfg, data, kernels * pairs * sum(width**2 for width in cfg.widths))
+    cfg.choose("adv_lr", float(f"{cfg.lr / MUON_GAIN:.2g}") if cfg.optimizer == "Muon" else None)
     say("this model draws ensembles")
 
 
@@ -1531,7 +1509,9 @@ def load_data(
         norms = fit_band_norms(cfg, bands, train)
         if parent:
             inherit_band_norms(bands, norms, parent)
-    choose_settings(cfg, bands, train, norms)
+        for name, norm in norms.items():
+            common.settle_bounds(band_bounds(cfg, bands, name), norm, train[name])
+    choose_settings(cfg, bands, train)
     valid_norms = common.check_validation(valid, norms)
     train_set = Examples(cfg, bands, train, norms, device)
     return train_set, Examples(cfg, bands, valid, valid_norms, device) if valid else None
@@ -1583,11 +1563,16 @@ class Sampler(common.Sampler):
         self.input = Fields("input", cfg.input, cfg.ndim, len(bands[self.source]))
         common.hide_unseen(self.input, model.norms[self.source])
         common.follow_the_globe(cfg, model.norms[self.source].about, self.input.description)
-        checksums = common.check_range(model.norms[self.source], self.input).checksums.tolist()
+        measured = common.check_range(model.norms[self.source], self.input)
+        checksums = measured.checksums.tolist()
         say(f"writing the bands {', '.join(bands[self.target])}")
 
         norm = model.norms[self.target]
-        self.limits = common.Limits(band_bounds(cfg, bands, self.target), norm, self.device)
+        skip = model.skip(list(bands).index(self.source), list(bands).index(self.target))
+        shared_range = torch.full_like(norm.extremes, math.nan)
+        shared_range[:, skip.places] = measured.extremes[:, skip.given]
+        bounds = band_bounds(cfg, bands, self.target)
+        self.limits = common.Limits(bounds, norm, self.device, shared_range)
         shape = (len(self.input), *self.input.grid)
         batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(self.input.grid), 1)
         super().__init__(cfg, norm, shape, self.input.description, checksums, batch_size, cfg.tile)

@@ -19,6 +19,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import json
 import math
 import os
 import statistics
@@ -55,8 +56,8 @@ class Settings(common.PairSettings):
 
     # Data
     train_input: Source | None = None  # fields to condition on, maybe coarser; null: a prior
-    mixing: Share = AUTO  # of the samples, each mixed from three: for few, near-Gaussian fields
-    input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
+    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
     holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: ZeroTo1024 = 0  # a prior learns windows of 2 * markov_order + 1 steps
@@ -115,9 +116,6 @@ SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_ke
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-HIGHEST_LR = 0.01  # that "auto" takes; with no normalization, the U-Net bears no more
-PASSES = 25  # over the data, in a run with no given length; more would overfit
-WORK = 8e11  # multiplications in such a run's forward passes: a few minutes of one core
 FOLDS = 5  # of the training data, for the linear path
 BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 SAMPLER_COPIES = 10  # of the fields, that the sampler holds at once
@@ -1159,11 +1157,16 @@ class Trainer:
             scores = validate(self.cfg, self.job, load(path, self.job.device), valid_set)
         self.progress.best = scores["valid_loss"]
 
-    def announce(self, steps: range) -> None:
+    def announce(self, steps: range, train_set: "Examples") -> None:
         weights = sum(weight.numel() for weight in self.model.parameters())
         dtype = compute_dtype(self.cfg, self.job.device)
         say(f"{weights:,} weights, {self.job.world_size} ranks on {self.job.device.type}, {dtype}")
         step = self.progress.step
+        if tuning := {key: value for key, value in self.cfg.tuning.items() if value}:
+            say("tuning: " + " ".join(f"{key}={json.dumps(x)}" for key, x in tuning.items()))
+        values = sum(math.prod(fields.shape) for fields in train_set.fields.values())
+        if values > VALUES_PER_WEIGHT * weights:
+            say("this much data could feed a much larger network; see widths, crop and steps")
         say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
 
 
@@ -1201,7 +1204,7 @@ def train(cfg: Settings, job: Job) -> None:
         steps = progress.remaining_steps(cfg)
         if not steps:
             return say(f"{cfg.run_dir} is finished, at step {progress.step}; raise steps to go on")
-        trainer.announce(steps)
+        trainer.announce(steps, train_set)
         folder.begin(cfg, SCRIPT.name, train_set.fields, train_set.norms, progress.step)
         if valid_set and folder.best.exists():
             trainer.rescore_best(valid_set, folder.best)
@@ -1387,42 +1390,57 @@ def fit_sigma_max(train_set: Examples) -> float:
         modes = torch.fft.rfftn(x, dim=tuple(range(1, x.ndim)), norm="ortho")
         power = power + modes.abs().square().sum(0) / len(picks)  # the channels may move as one
     sigma_max = max(least, float(round(8 * power.max().sqrt().item())))
-    say(f"sigma_max is {sigma_max:g}: 8 times the strongest Fourier mode, or at least {least:g}")
     require(train_set.cfg.sigma_min < sigma_max, "sigma_min must be below sigma_max")
     return sigma_max
 
 
 # Settings from the data. A key that is given always wins.
 
+SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
+SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
+WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+MOST_STEPS = 3000  # and the most steps
+LEAST_STEPS = 200
+PASSES = 25  # over the data, at most; more would overfit
+AUGMENTED_PASSES = 100
+LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
+LR_WIDTH = 64  # and in proportion to the width, beyond this one
+HIGHEST_LR = 0.01  # with no normalization, the U-Net bears no more
+MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
+VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
-def data_scale(cfg: Settings, data: Fields) -> int:
-    """1, 2 or 4: how much larger a network the data can feed, in a run of the given length."""
-    values: float = math.prod(data.shape)
-    if cfg.samples or cfg.steps != AUTO:
-        values = min(values, 2**10 * cfg.samples if cfg.samples else 2**14 * cfg.steps)
-    return 1 if values < 2**27 else 2 if values < 2**31 else 4
+
+def data_scale(data: Fields) -> float:
+    """From 1 to 4: how much wider a network the data can feed than a small set does."""
+    return float(np.clip((math.prod(data.shape) / SMALL_DATA) ** (1 / 3), 1, 4))
+
+
+def round_to(multiple: int, size: float) -> int:
+    return multiple * max(round(size / multiple), 1)
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
     """The batch, the length and the rate, where a step takes `products` for each cell."""
-    scale = data_scale(cfg, data)
-    cells = math.prod(min(side, cfg.crop or side) for side in data.grid)
-    batch_size = scale**2 * (2 if cfg.ndim == 3 else 16 if 256 < cells < 1024 else 8)
-    ranks = common.count_ranks()
-    cfg.choose("batch_size", max(batch_size, ranks), f"for samples of {cells} cells")
+    scale = data_scale(data)
+    cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
         cfg.steps = math.ceil(cfg.samples / cfg.batch_size)
-    passes = PASSES * (4 if cfg.augment else 1)
-    before_overfitting = passes * len(data) * math.prod(data.grid) / (cells * cfg.batch_size)
-    affordable = WORK / (products * cells * cfg.batch_size) if scale == 1 else math.inf
-    steps = int(max(min(before_overfitting, affordable, 3000 * scale**3), 200))
-    cfg.choose("steps", steps, f"at most {passes} passes over the data, and minutes if it is small")
-    lr = min(0.33 / math.sqrt(cfg.steps), HIGHEST_LR) * min(64 / max(cfg.widths), 1)
-    lr = lr if cfg.optimizer == "Muon" else lr / 3
-    cfg.choose("lr", float(f"{lr:.2g}"), "lower for longer runs and wider networks")
-    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)), "1.5 times the root of the steps")
-    weight_decay = 0.02 if cfg.augment or scale > 1 else 0.2
-    cfg.choose("weight_decay", weight_decay, "higher for small data with no symmetries")
+    cells = cfg.batch_size * math.prod(min(side, cfg.crop or side) for side in data.grid)
+    passes = AUGMENTED_PASSES if cfg.augment else PASSES
+    before_overfitting = passes * len(data) * math.prod(data.grid) / cells
+    # A step's work grows as scale^(4 + ndim), and the number of steps may grow as scale^3.
+    affordable = WORK * scale ** (7 + cfg.ndim) / (products * cells)
+    steps = min(before_overfitting, affordable, MOST_STEPS * scale**3)
+    cfg.choose("steps", int(max(steps, LEAST_STEPS)))
+
+    lr = min(LR_OF_ONE_STEP / math.sqrt(cfg.steps), HIGHEST_LR)
+    lr *= min(LR_WIDTH / max(cfg.widths), 1)
+    if cfg.optimizer != "Muon":
+        lr /= MUON_GAIN
+    cfg.choose("lr", float(f"{lr:.2g}"))
+    cfg.choose("warmup", int(1.5 * math.sqrt(cfg.steps)))
+    weight_decay = 0.02 if cfg.augment else max(0.2 / scale**2, 0.02)  # few samples overfit
+    cfg.choose("weight_decay", round(weight_decay, 3))
 
 
 def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Checkpoint) -> None:
@@ -1447,44 +1465,45 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
 
 
-def choose_crop(cfg: Settings, data: Fields, least: int) -> None:
-    scale = data_scale(cfg, data)
-    side = max(32 * scale, least)
-    whole = math.prod(data.grid) <= 2 * side**cfg.ndim
-    cfg.choose("crop", None if whole else side, "large fields are taken in parts")
+def choose_crop(cfg: Settings, data: Fields) -> None:
+    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
+    cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
+
+
+def choose_network(cfg: Settings, data: Fields, channels: int) -> float:
+    """For so many noisy `channels`. Return the multiplications of a forward pass, for each cell."""
+    in_patch = channels * 2**cfg.ndim
+    widest_patch = 96 if cfg.widths == AUTO else cfg.widths[0] // 2  # values that the stem can hold
+    cfg.choose("patch", 2 if in_patch <= widest_patch and min(data.grid) >= 8 else 1)
+    in_patch = channels * cfg.patch**cfg.ndim
+    first = 48 if in_patch <= 24 else max(16 * math.ceil(in_patch / 16), 64)
+    deeper = max(first, 64) if cfg.ndim == 2 else first
+    scale = data_scale(data)
+    levels = 2 + int(math.log2(scale))
+    growth = scale * math.sqrt(2 / levels)  # so the weights grow smoothly, as the square of scale
+    cfg.choose(
+        "widths", (round_to(8, growth * first), *[round_to(8, growth * deeper)] * (levels - 1))
+    )
+    squares = sum(width**2 / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    return 4 * cfg.blocks * squares * (3 / cfg.patch) ** cfg.ndim
+
+
+def choose_maps(cfg: Settings, train: Split, valid: Split, norms: Norms, count: int) -> None:
+    if cfg.static_channels == AUTO:
+        evidence = common.evidence_for_maps(cfg, train, valid, norms)
+        cfg.choose("static_channels", count if evidence else 0, evidence)
+    if cfg.static_channels or cfg.static is not None:
+        common.require_same_place(train, valid)
 
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
-    sample = common.sample_centres(data)
-    cfg.choose(
-        "bounds", tuple(common.find_bounds(norms["data"], sample)), "from the data's extremes"
-    )
-    geography = common.has_geography(norms["data"].encode(sample), cfg.wraps)
-    same_grid = not valid or valid["data"].grid == data.grid
-    learned = (8) if geography and same_grid and cfg.static is None else 0
-    cfg.choose("static_channels", learned, "maps are learned if the data has a geography")
-    if cfg.static_channels or cfg.static is not None:
-        common.require_same_place(train, valid)
-    smooth = not (norms["data"].has_log or cfg.augment) and cfg.train_input is None
-    mixing = float(geography and smooth and 3 <= len(data) < 2000)
-    cfg.choose("mixing", mixing, "for few and near-Gaussian fields of one place")
-    input_noise = 0.25 if geography and "input" in train and not cfg.augment else 0.0
-    cfg.choose("input_noise", input_noise, "against overfitting one place's few samples")
-    choose_crop(cfg, data, 8 * cfg.factor)
-    values = data.channels * cfg.window * 2**cfg.ndim  # in a patch of side 2
-    fits = values <= 96 if cfg.widths == AUTO else 2 * values <= cfg.widths[0]
-    patched = fits and min(data.grid) >= 8 and not cfg.holes  # holes' edges cut through patches
-    cfg.choose("patch", 2 if patched else 1, "2 if the first width holds it, and without holes")
-    values = values // 2**cfg.ndim * cfg.patch**cfg.ndim
-    width = 48 if values <= 24 else max(16 * math.ceil(values / 16), 64)
-    scale = data_scale(cfg, data)
-    deeper = max(width, 64) if cfg.ndim == 2 else width
-    widths = (scale * width, *[scale * deeper] * scale.bit_length())
-    cfg.choose("widths", widths, f"for {values} values in a patch, and the amount of data")
-    levels = sum(width**2 / 2 ** (cfg.ndim * at) for at, width in enumerate(cfg.widths))
-    products = 4 * cfg.blocks * levels * (3 / cfg.patch) ** cfg.ndim
-    choose_schedule(cfg, data, products)
+    choose_maps(cfg, train, valid, norms, 8)
+    choose_crop(cfg, data)
+    if cfg.holes:  # their edges would cut through patches
+        cfg.choose("patch", 1)
+    choose_schedule(cfg, data, choose_network(cfg, data, data.channels * cfg.window))
     say("this model draws ensembles")
 
 
@@ -1494,7 +1513,7 @@ def load_data(
     """Read the data, and settle the keys that are "auto"."""
     if cfg.train_input is None:
         for key in ("valid_input", "input_noise", "holes", "standardize", "linear_path"):
-            require(getattr(cfg, key) in (None, 0, AUTO), f"{key} needs train_input; or drop it")
+            require(getattr(cfg, key) in (None, 0), f"{key} needs train_input; or drop it")
     else:
         require(not cfg.markov_order, "markov_order is for a prior; drop it or train_input")
     if cfg.linear_path and (cfg.holes or cfg.standardize):
@@ -1507,7 +1526,6 @@ def load_data(
             common.require_refines(split["data"], split["input"], factor)
     norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
-    common.Limits(cfg.bounds, norms["data"], device)  # so bad bounds are refused before training
     train_set = Examples(cfg, train, norms, device, training=True)
     valid_set = None
     if valid:
@@ -1518,6 +1536,7 @@ def load_data(
         add_linear_path(train_set, valid_set, saved or parent)
     if cfg.sigma_max == AUTO:
         cfg.sigma_max = fit_sigma_max(train_set)
+        cfg.tuning["sigma_max"] = cfg.sigma_max
     return train_set, valid_set
 
 
@@ -1577,7 +1596,6 @@ class Sampler(common.Sampler):
         self.device = model.components.device
         self.conditional = "input" in model.norms
         self.norm = model.norms["data"]
-        self.limits = common.Limits(cfg.bounds, self.norm, self.device)
         check_sampling_keys(cfg, model)
         if cfg.standardize:
             self.norm = dataclasses.replace(self.norm, std=self.norm.sample_std)
@@ -1607,7 +1625,7 @@ class Sampler(common.Sampler):
 
         shape = (count, *grid)
         tied_by = [key for key in ("static_channels", "linear_path") if getattr(cfg, key)]
-        self.context, absent, checksums = common.open_conditions(
+        self.context, absent, checksums, self.limits = common.open_conditions(
             cfg, model.cfg, model.norms, given, shape, tied_by, self.device
         )
         if observed:

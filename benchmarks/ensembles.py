@@ -88,7 +88,7 @@ def calibration(_: Path) -> dict[str, Any]:
         halves = np.array_split(np.arange(len(truth)), 2)
         for own, other in (halves, halves[::-1]):
             past = Ensemble(raw[:, other, 0], area, gaps)
-            fitted = Calibration(past, common.Fields("truth", truth[other], 2), 0, {})
+            fitted = Calibration(past, common.Fields("truth", truth[other], 2), 0)
             corrected[:, own, 0] = np.stack(
                 [*fitted.correct(Ensemble(raw[:, own, 0], area, gaps))], 1
             )

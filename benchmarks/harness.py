@@ -79,7 +79,6 @@ def on_random_data(
     cfg = dataclasses.replace(cfg, run_dir=str(folder / name))
     with contextlib.redirect_stdout(None):
         script.load_data(cfg, torch.device("cpu"), {}, {})  # which settles the keys that are "auto"
-    cfg.bounds = common.AUTO  # as a benchmark may yet drop some bands
     return script, cfg
 
 
@@ -106,7 +105,7 @@ class Stepper:
         self.job = job
         self.examples, _ = script.load_data(cfg, job.device, {}, {})
         self.trainer = script.build_trainer(cfg, job, self.examples, {}, {})
-        self.trainer.announce(range(cfg.steps))
+        self.trainer.announce(range(cfg.steps), self.examples)
         read = functools.partial(script.micro_batches, cfg, job, self.examples)
         self.reader = common.BatchReader(cfg, read, range(cfg.steps), 0)
         self.batches = iter(self.reader)

@@ -95,7 +95,7 @@ def calibrated(members: Array, truth: Array, winters: Array) -> Array:
             )
             for rows in (~own, own)
         )
-        fitted = Calibration(past, Fields("truth", truth[~own], 2), channel, {})
+        fitted = Calibration(past, Fields("truth", truth[~own], 2), channel)
         corrected[:, own, channel] = np.stack(list(fitted.correct(new)), axis=1)
     return corrected
 

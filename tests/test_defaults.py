@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 from launch import ROOT, call, checkpoint, examples_of, normalization
+from samples import blocks, convert, smooth
 
 import common
 import train_consistency
@@ -18,27 +18,6 @@ import train_score
 
 TINY = {"widths": [8], "steps": 2, "batch_size": 2, "run_dir": "run"}
 DOWNSCALERS = ["train_score", "train_consistency", "train_fields"]
-
-
-def smooth(rng, count, side=16):
-    k = np.hypot(*np.meshgrid(np.fft.fftfreq(side), np.fft.fftfreq(side)))
-    x = np.fft.ifft2(np.fft.fft2(rng.normal(size=(count, 1, side, side))) / (k + 0.05) ** 1.5).real
-    return x / x.std()
-
-
-def blocks(x, area=1.0):
-    shape = (*x.shape[:-2], -1, 4, x.shape[-1] // 4, 4)
-    sums, areas = (y.reshape(shape).sum((-3, -1)) for y in np.broadcast_arrays(x * area, area))
-    return sums / areas
-
-
-def convert(name, fields, lat, lon, step="1D", **attrs):
-    """`fields` are each (T, lat, lon)."""
-    count = len(next(iter(fields.values())))
-    coords = {"time": xr.date_range("2000", periods=count, freq=step), "lat": lat, "lon": lon}
-    variables = {key: (list(coords), x, attrs.get(key, {})) for key, x in fields.items()}
-    xr.Dataset(variables, coords).to_netcdf(f"{name}.nc")
-    call("convert", f"{name}.nc", "--variables", *fields, "--output", f"{name}.npy")
 
 
 def downscale(module, train, coarse, **keys):
@@ -69,19 +48,22 @@ def test_the_small_experiments_state_little_but_facts():
 def test_every_choice_is_printed_and_stored_and_a_given_value_wins(case):
     config = checkpoint(case.run_dir)["config"]
     assert {key for key, value in config.items() if value == "auto"} <= {
-        "precision", "compile", "noise_level", "residual",
+        "precision", "compile", "noise_level", "residual", "bounds",
     }  # fmt: skip
-    assert f"auto: lr={config['lr']}, " in case.printed and "auto: steps" not in case.printed
+    (tuning,) = (line for line in case.printed.splitlines() if line.startswith("tuning:"))
+    assert f" lr={config['lr']} " in tuning and " steps=" not in tuning
     assert "this model draws ensembles" in case.printed
 
 
 def test_rain_gets_a_log_and_bounds_and_temperature_neither(rng):
     z = smooth(rng, 64)
     x = np.concatenate([(np.exp(z) - 1.5).clip(0), 5 * z, (0.5 + 0.7 * z).clip(0, 1)], axis=1)
-    cfg = examples_of(train_consistency, train_data=x).cfg
+    examples = examples_of(train_consistency, train_data=x)
+    cfg = examples.cfg
     assert cfg.transform == ("log", "none", "none")
     assert cfg.log_epsilon[0] == pytest.approx(0.3 * x[:, 0].mean(), rel=0.05)
-    assert cfg.bounds == ((0, pytest.approx(10 * x[:, 0].max(), rel=0.05)), (None, None), (0, 1))
+    bounds = examples.norms["data"].find_bounds(cfg.bounds).flatten(1).T
+    np.testing.assert_allclose(bounds, [(0, 10 * x[:, 0].max()), (-np.inf, np.inf), (0, 1)])
 
 
 def test_maps_are_learned_only_where_there_is_a_geography(rng):
@@ -93,6 +75,91 @@ def test_maps_are_learned_only_where_there_is_a_geography(rng):
 def test_a_run_with_no_length_makes_few_passes(rng):
     cfg = examples_of(train_score, auto=True, train_data=smooth(rng, 256)).cfg
     assert cfg.steps * cfg.batch_size == 25 * 256
+
+
+def decided(script, x):
+    """What a new run settles for these fields; and their bounds, in normalized units."""
+    keys = {"train_data": x, "factor": 2}
+    if script is train_gan:
+        bands = list(range(x.shape[1]))
+        keys = {"sensors": {name: {"train_data": x, "bands": bands} for name in "ab"}}
+    examples = examples_of(script, auto=True, **keys)
+    norm = next(iter(examples.norms.values()))
+    settings = examples.cfg.values()
+    for key in (*keys, *common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS):
+        settings.pop(key, None)
+    return settings, norm
+
+
+def unlike_ours(rng, count, geography):
+    """Showers, a mild temperature rounded to 0.1, a saturating fraction, two phases, a tracer."""
+    z = [smooth(rng, count, 8) + geography * smooth(rng, 1, 8) for _ in range(5)]
+    temperature = (2 * z[1] - 2 * z[1].min() + 0.2).round(1)
+    fields = [(np.exp(z[0]) - 2).clip(0), temperature, (0.5 + z[2]).clip(0, 1), np.sign(z[3])]
+    return np.concatenate([*fields, np.exp(1.5 * z[4])], axis=1)
+
+
+@pytest.mark.parametrize("module", [*DOWNSCALERS, "train_gan"])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_units_order_and_one_more_sample_change_no_decision(module, seed):
+    rng = np.random.default_rng(seed)
+    script = importlib.import_module(module)
+    more = unlike_ours(rng, 121, geography=seed)
+    x = more[:-1]
+    settings, norm = decided(script, x)
+    assert bool(settings.get("static_channels", seed)) == bool(seed)
+    assert not any(settings.get(key) for key in ("mixing", "input_noise", "jitter", "disagreement"))
+    bounded = norm.find_bounds("auto").isfinite().flatten(1).T
+    assert bounded[:4, 0].tolist() == [True, False, True, False]
+
+    gains = 10.0 ** rng.integers(-6, 6, (5, 1, 1))
+    offsets = gains * np.reshape([0, 273.15, -7, 3, 0], (5, 1, 1))  # an amount has no other zero
+    same = list(range(5))
+    order = rng.permutation(5).tolist()
+    variants = [(gains * x + offsets, same), (x[:, order], order)]
+    variants += [(rng.permutation(x), same), (more, same)]
+    for variant, channels in variants:
+        other_settings, other = decided(script, variant)
+        for key, value in settings.items():
+            close = pytest.approx(value, rel=0.03) if type(value) in (int, float) else value
+            assert other_settings[key] == close, key
+        assert other.log.equal(norm.log[channels]) and other.dry.equal(norm.dry[channels])
+        assert other.find_bounds("auto").isfinite().flatten(1).T.equal(bounded[channels])
+
+
+@pytest.mark.parametrize("script", [train_score, train_fields])
+def test_the_network_grows_smoothly_with_the_data_and_never_with_the_length(script):
+    def weights(values, **keys):
+        data = common.Fields("data", np.broadcast_to(np.float32(0), (1, 1, 512, 512)), 2)
+        data.parts[0].rows = np.zeros((round(values / 512**2), 2))
+        cfg = script.Settings(**keys)
+        script.choose_network(cfg, data, *([1] if script is train_score else []))
+        return cfg.blocks * sum(width**2 for width in cfg.widths)
+
+    sizes = np.array([weights(values) for values in np.geomspace(2**20, 2**34, 200)])
+    assert (sizes[1:] / sizes[:-1]).max() < 1.5 and sizes[-1] / sizes[0] == pytest.approx(
+        16, rel=0.1
+    )
+    assert weights(2**30, steps=10) == weights(2**30, steps=10**6) == weights(2**30)
+
+
+def test_a_run_says_when_its_data_could_feed_a_larger_network(rng):
+    np.save("x.npy", rng.integers(255, size=(2, 1, 1024, 1024), dtype=np.uint8))
+    keys = TINY | {"train_data": "x.npy", "factor": 2}
+    assert "much larger network" in call("train_fields", **keys | {"widths": [2]}).out
+    assert "much larger" not in call("train_fields", **keys | {"widths": [64], "run_dir": "b"}).out
+
+
+def test_a_long_tail_keeps_its_total(rng):
+    """One best guess in logs would have exp(-σ² / 2) of it: 0.55."""
+    x = smooth(rng, 64)
+    np.save("x.npy", x)
+    np.save("y.npy", y := np.exp(0.6 * x + 1.1 * rng.normal(size=x.shape)))
+    keys = {"train_input": "x.npy", "train_data": "y.npy", "widths": [16], "steps": 100}
+    for noise in ("auto", 0):
+        call("train_fields", **keys, noise_channels=noise, run_dir=f"run_{noise}")
+        found = train_fields.generate(train_fields.load(f"run_{noise}"), x)
+        assert found.sum() / y.sum() == pytest.approx(1, abs=0.12)
 
 
 @pytest.mark.parametrize("module", DOWNSCALERS)
@@ -107,7 +174,7 @@ def test_a_fraction_stays_one_and_keeps_its_block_means(rng, module):
 
 def test_limits_keep_means_zeros_and_the_order_of_extremes(rng):
     norm = normalization(np.abs(rng.normal(size=(4, 2, 8, 8))))
-    norm.about = {"channels": [{"name": "tasmax"}, {"name": "tasmin"}]}
+    norm.about = {"channels": [{"name": "tasmax"}, {"name": "tasmin", "at_most": "tasmax"}]}
     x = torch.tensor(rng.normal(size=(3, 2, 8, 8)) + np.array([2, 0])[:, None, None]).float()
     y = common.Limits(None, norm, x.device).apply(x, torch.ones(2, 8, 8), 4)
     assert (x[:, 1] > x[:, 0]).any() and (y[:, 1] <= y[:, 0]).all()
@@ -118,9 +185,9 @@ def test_a_guess_in_logs_cannot_run_away(rng):
     rain = (np.exp(smooth(rng, 8)) - 1).clip(0)
     np.save("x.npy", rain)
     call("train_fields", **TINY, train_data="x.npy", train_input="x.npy")
-    with pytest.warns(UserWarning, match="units"):
-        y = train_fields.generate(train_fields.load("run"), 1e6 * rain)
-    assert y.min() >= 0 and 5 * rain.max() < y.max() < 11 * rain.max()
+    model = train_fields.load("run")
+    model.offset += 30
+    assert train_fields.generate(model, rain).max() == pytest.approx(10 * rain.max())
 
 
 def test_members_of_a_model_with_no_noise_are_refused(rng):
@@ -201,19 +268,6 @@ def test_another_step_in_time_and_another_region_are_refused(rng):
     call("train_score", **keys)
     error = call("train_score", "predict", run_dir="run", input="hourly.npy", status=2).err
     assert "steps in time are 24 and 1 hours" in error
-
-
-def test_sensors_get_the_allowance_that_their_scenes_call_for(rng):
-    def chosen(change):
-        a, b = (smooth(rng, 128) + 0.02 * rng.normal(size=(128, 3, 16, 16)) for _ in range(2))
-        sensors = {"a": {"train_data": change(a[:, :2]), "bands": ["p", "q"]}}
-        sensors["b"] = {"train_data": b, "bands": ["p", "q", "r"]}
-        cfg = examples_of(train_gan, sensors=sensors).cfg
-        return cfg.disagreement > 0, cfg.jitter > 0
-
-    assert chosen(lambda x: x) == (False, False)
-    assert chosen(lambda x: x + np.array([0.1, 0])[:, None, None]) == (True, False)
-    assert chosen(lambda x: x + 2) == (False, True)
 
 
 @pytest.mark.parametrize("module", ["train_fields", "train_score"])

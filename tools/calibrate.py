@@ -18,16 +18,23 @@ if not __package__:  # run as a file
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     __package__ = "tools"
 import common
-from common import Json, require
+from common import Array, Json, require
 
 from .evaluate import as_npy, open_pair
 from .metrics.calibration import Calibration, Ensemble
-from .metrics.limits import order_extremes
+from .metrics.limits import bounds_of, order_extremes
 
 
 def gaps_of(about: Json, series: bool) -> list[int] | None:
     """None for samples that do not follow each other in time."""
     return about.get("gaps", []) if series or about.get("times") else None
+
+
+def range_of(*ensembles: Array) -> Array:
+    """(2, C), over (members, N, C, *grid)."""
+    lows = [np.fmin.reduce(x, (0, 1, *range(3, x.ndim))) for x in ensembles]
+    highs = [np.fmax.reduce(x, (0, 1, *range(3, x.ndim))) for x in ensembles]
+    return np.stack([np.fmin.reduce(lows), np.fmax.reduce(highs)])
 
 
 def calibrate(args: argparse.Namespace, scratch: Path) -> None:
@@ -55,9 +62,14 @@ def calibrate(args: argparse.Namespace, scratch: Path) -> None:
     area = np.broadcast_to(np.cos(np.radians(latitudes)), truth.grid)
     past_gaps = gaps_of(dated, args.series)
     gaps = gaps_of(about, args.series)
+    norm = common.Normalization.fit(truth, "none", 0, shared=False)
+    norm.about = {"channels": channels}
+    bounds = bounds_of(truth, norm, range_of(past, new))
     streams = []
     for index, channel in enumerate(channels):
-        fitted = Calibration(Ensemble(past[:, :, index], area, past_gaps), truth, index, channel)
+        fitted = Calibration(
+            Ensemble(past[:, :, index], area, past_gaps), truth, index, bounds[index]
+        )
         print(f"{channel.get('name', f'channel {index}')}: {fitted}")
         streams.append(fitted.correct(Ensemble(new[:, :, index], area, gaps)))
     with output:

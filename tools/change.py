@@ -119,6 +119,7 @@ def compare(args: argparse.Namespace) -> None:
     future = Period(args.future)
     about = past.about
     common.require_alike(about, future.about, "channels", "place", "step")
+    common.refuse_angles(about)
     shape = past.mean.shape
     require(shape == future.mean.shape, f"the samples differ: {shape} and {future.mean.shape}")
     known = ~np.isnan(future.mean - past.mean)

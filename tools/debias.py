@@ -34,6 +34,7 @@ from common import (
     one_each,
     open_array,
     parse_value,
+    refuse_angles,
     require,
     require_alike,
     require_spared,
@@ -42,7 +43,7 @@ from common import (
 from .conversion.checking import FILL_VALUES
 from .conversion.grids import block_means
 from .conversion.owned import require_own
-from .metrics.limits import limits_of, order_extremes
+from .metrics.limits import bounds_of, order_extremes
 
 MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
 MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
@@ -163,6 +164,7 @@ def debias(args: argparse.Namespace) -> None:
     sources = [reference, historical, projected]
     for a, b in itertools.combinations(sources, 2):
         require_alike(a.description, b.description, "channels", "place", "step")
+    refuse_angles(reference.description or projected.description)
     dated = all(each.description.get("times") for each in sources)
     group = args.group or ("month" if dated else "none")
     known = group in ("none", "month", "season") or (group.isdecimal() and 0 < int(group) < 366)
@@ -174,14 +176,15 @@ def debias(args: argparse.Namespace) -> None:
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
     summaries = [Normalization.fit(each, "none", 0, shared=False) for each in sources]
     named = reference.description.get("channels", [{}] * reference.channels)
-    limits = []
-    for channel, about in enumerate(named):
+    for channel in range(reference.channels):
         ranges = [(x.minimum[channel].item(), x.maximum[channel].item()) for x in summaries]
         for each, (low, high) in zip(sources, ranges, strict=True):
             found = f"{each.name} holds {low:g} to {high:g} in channel {channel}"
             require(not max(high, -low) >= 1e15, f"{found}; mark missing values with NaN")
             require(low not in FILL_VALUES, f"{found}, a fill value; mark missing values with NaN")
-        limits.append(limits_of(ranges, about))
+    model = np.stack([each.extremes.flatten(1) for each in summaries[1:]])
+    model_range = np.stack([np.fmin.reduce(model[:, 0]), np.fmax.reduce(model[:, 1])])
+    limits = bounds_of(reference, summaries[0], model_range)
     traces = [
         (args.trace or max(0.01 * mean, 1e-30)) if transform == "log" else None
         for transform, mean in zip(transforms, summaries[0].mean.flatten().tolist(), strict=True)

@@ -13,6 +13,7 @@ import contextlib
 import dataclasses
 import io
 import math
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,7 @@ def open_pair(truth_source: Any, path: Path, ndim: int | None) -> tuple[Array, F
     require(fits, f"{unlike}; only an axis of members may differ (for 3D stacks, give --ndim 3)")
     about = common.read_description(path)
     common.require_alike(truth.description, about, "channels", "place", "times", "step")
+    common.refuse_angles(truth.description or about)
     return pred.reshape(-1, *truth.shape), truth
 
 
@@ -123,6 +125,18 @@ def periods(description: Json, kind: str) -> dict[str, Array]:
     return {name: names == name for name in dict.fromkeys(names.tolist())}
 
 
+def wet_threshold(channel: Json) -> float:
+    """0.1 for rain in millimetres or unknown units; otherwise 0.1 mm, or mm/day, in its units."""
+    units = channel.get("units", "mm")
+    names = f"{channel.get('standard_name')} {channel.get('long_name')}".lower()
+    if units.startswith("mm") or not re.search(r"precipitation|\brain", names):
+        return 0.1
+    for usual in ("mm/day", "mm"):
+        with contextlib.suppress(InputError):
+            return float(convert.load("quantities").convert(np.array(0.1), usual, units, "--wet"))
+    raise InputError(f"the rain is in '{units}'; give --wet, the least that counts as wet")
+
+
 def score(args: argparse.Namespace, pred: Array, truth: Fields, baseline: Any) -> list[Scores]:
     in_time = args.series or bool(truth.description.get("times"))
     options = Options(areas(args.area_weights, truth), None, args.skip_missing, baseline, in_time)
@@ -130,11 +144,12 @@ def score(args: argparse.Namespace, pred: Array, truth: Fields, baseline: Any) -
     given = args.threshold if len(args.threshold) > 1 else args.threshold[0]
     thresholds = common.one_each(given, truth.channels, "--threshold", "one for each channel")
     named = truth.description.get("channels", [{}] * truth.channels)
+    wet = [wet_threshold(channel) if args.wet is None else args.wet for channel in named]
 
     @np.errstate(divide="ignore", invalid="ignore")  # each thread has its own
     def score(channel: int) -> Scores:
         own = dataclasses.replace(options, threshold=thresholds[channel])
-        return score_channel(pred, truth, channel, args.periodic, args.wet, args.pool, own)
+        return score_channel(pred, truth, channel, args.periodic, wet[channel], args.pool, own)
 
     small = math.prod(pred.shape[3:], start=len(pred)) <= CHUNK  # large samples go one at a time
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS) if small else 1) as pool:
@@ -242,7 +257,7 @@ def main() -> None:
     add("--skip-missing", action="store_true", help="leave out cells that only the truth has")
     add("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")
     add("--periodic", action="store_true", help="take spectra without a taper")
-    add("--wet", type=float, default=0.1, help="a cell above this is wet (0.1)")
+    add("--wet", type=float, help="a cell above this is wet; default: 0.1 mm, in a day")
     add("--threshold", type=float, nargs="+", default=[None], help="default: the truth's 95%%")
     add("--pool", type=int, default=4, help="block side for pooled correlation (4)")
     add("--box-size", type=float, help="the first axis's length: score displacements as density")

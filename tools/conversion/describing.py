@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from xarray import DataArray, Dataset
 
-from common import Array, Json
+from common import Array, Json, describe_axes
 
 from . import clocks, quantities
+from .facts import add_facts
 from .grids import linear
 from .reading import Step, positions
 
@@ -93,7 +94,7 @@ def describe_grid(grid: DataArray) -> Json:
             values = linear(values, axis, ends, "extend") if side > 1 else values.repeat(2, axis)
         if np.isfinite(values).all() and np.ptp(values):
             description["corners"][kind] = values.tolist()
-    return description
+    return description | describe_axes(description["corners"], len(sides))
 
 
 def describe_channels(described: Dataset) -> list[Json]:
@@ -111,4 +112,5 @@ def describe_channels(described: Dataset) -> list[Json]:
             ]
             words = [f"{level:g}" if isinstance(level, np.number) else level for level in levels]
             channels.append({"name": "_".join(map(str, [name, *words]))} | about)
+    add_facts(channels)
     return channels

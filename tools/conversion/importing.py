@@ -16,6 +16,7 @@ from common import Array, require
 from . import clocks, quantities, regridding
 from .checking import is_running_total, jumps
 from .describing import describe, describe_channels, describe_grid, describe_times
+from .facts import drop_false_bounds
 from .joining import find_steps, in_order_of, read_in, require_one_grid, same_grid, units_of
 from .owned import require_own
 from .reading import Step, arrange, open_variables
@@ -155,15 +156,17 @@ def write_series(
     first = series.steps[0]
     size = first.variable.size // (1 if first.position is None else len(first.variable))
     depth = max(BLOCK // max(size, math.prod(output.shape[2:])), 1)
-    summaries = np.full((3, len(rows)), np.nan)
+    summaries = np.full((4, len(rows)), np.nan)
     for top in common.progress_bar(name, range(0, len(rows), depth)):
         stack = series.read(rows[top : top + depth], args)
         for index, x in enumerate(stack, top):
             output.write(index, x, (start, *[0] * (x.ndim - 1)))
         known = np.ma.masked_invalid(stack.reshape(len(stack), -1))
-        found = [known.mean(1), known.std(1), known.min(1)]
+        found = [known.mean(1), known.std(1), known.min(1), known.max(1)]
         summaries[:, top : top + depth] = np.ma.stack(found).filled(np.nan)
-    means, spreads, lowest = summaries
+    means, spreads, lowest, highest = summaries
+    for channel in output.description["channels"][start : start + stack.shape[1]]:
+        drop_false_bounds(channel, np.fmin.reduce(lowest), np.fmax.reduce(highest))
     if np.isnan(means).all():
         clocks.warn(f"{name} has no value; check its valid range, --missing and the grid")
     if series.units and quantities.in_si(series.units) == "K" and (lowest < -100).any():

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from common import Array, Fields, Json, require, spread_out
+from common import ROUNDING, Array, Fields, require, spread_out
 
-from .limits import limits_of
 from .scoring import local_means
 
 SIDES = (3, 9)  # of the running means between the bands: cells, small areas, large areas, domain
@@ -17,6 +16,7 @@ BANDS = len(SIDES) + 2
 BLOCKS = 16  # stretches of the held-out samples, whose scatter shows what may be chance
 LAGS = 45  # steps over which the errors' memory is fitted
 SLOW = math.exp(-1 / 200)  # what a step keeps of the errors' lasting part
+UNBOUNDED = np.array([-math.inf, math.inf])
 MOST_VALUES = 2**23  # of the members that the gains are fitted on
 
 
@@ -85,11 +85,14 @@ class Calibration:
     Rain is only ever multiplied, so a dry cell stays dry and a wet one wet.
     """
 
-    def __init__(self, past: Ensemble, truth: Fields, channel: int, about: Json) -> None:
+    def __init__(
+        self, past: Ensemble, truth: Fields, channel: int, bounds: Array = UNBOUNDED
+    ) -> None:
         self.past = past
         self.truth = truth
         self.channel = channel
-        self.fit_bias(about)
+        self.low, self.high = bounds
+        self.fit_bias()
         self.gains = np.ones(BANDS)
         self.fit_gains()
         self.fast = np.zeros(BANDS)  # each band's filter in time
@@ -113,23 +116,23 @@ class Calibration:
         area = area * ~np.isnan(y)
         return x * (area > 0), np.where(area > 0, y, 0), area
 
-    def fit_bias(self, about: Json) -> None:
+    def fit_bias(self) -> None:
         sums = np.zeros((3, BLOCKS, *self.past.area.shape))  # of cells, of errors and of means
-        ranges = np.array([[math.inf, -math.inf]] * 2)  # of the truth, and of the members
+        least = 0.0
         zeros = 0
         for row in range(self.past.count):
             x, y, area = self.pair(row)
             known = area > 0
             sums[:, row * BLOCKS // self.past.count] += [known, y - x.mean(0), x.mean(0)]
-            for extremes, values in zip(ranges, (y[known], x[:, known]), strict=True):
-                extremes[:] = values.min(initial=extremes[0]), values.max(initial=extremes[1])
-            zeros += (y[known] == 0).sum()
+            zeros += (y[known] <= 0).sum()
+            least = min(least, y.min())
         counts, errors, means = sums.sum(1)
         require(counts.any(), f"channel {self.channel} has no cell that truth and members share")
-        self.low, self.high = limits_of([(low, high) for low, high in ranges], about)
-        self.low = 0.0 if ranges[0, 0] == 0 else self.low
-        self.is_rain = self.low == 0 and self.high == math.inf and zeros > 0.02 * counts.sum()
-
+        typical = (errors.sum() + means.sum()) / counts.sum()
+        often_dry = least >= -ROUNDING * typical and zeros > 0.02 * counts.sum()
+        self.is_rain = often_dry and self.high == math.inf
+        if self.is_rain:  # even if some members are negative
+            self.low = 0.0
         area = self.past.area * (counts > 0)
         bias = errors / counts.clip(1)
         scatter = bands((sums[1] - sums[0] * bias) / counts.clip(1), area)  # from block to block

@@ -1,38 +1,27 @@
-"""What is physical for a channel, as its values and its description show."""
+"""What is physical for a channel, by the same rules as in the scripts."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from common import Array, Json
+import common
+from common import Array, Fields, Json, Normalization
 
-DAILY_EXTREMES = {"tasmin": "tasmax", "tmin": "tmax", "tn": "tx", "mn2t": "mx2t"}
 
+def bounds_of(observed: Fields, norm: Normalization, model_range: Array) -> Array:
+    """(C, 2): described, or guessed from what is observed. A guess gives way to the model's values.
 
-def limits_of(ranges: Sequence[tuple[float, float]], channel: Json) -> tuple[float, float]:
-    """From the lowest and highest value of several series, of which the first is observed.
-
-    An extreme that they all share is a limit. So are 0, and 1 or 100 for a fraction that nears it.
+    `norm` is that of the observations, and `model_range` is (2, C).
     """
-    lows, highs = zip(*ranges, strict=True)
-    si = channel.get("si", "")
-    never_negative = min(lows) >= 0 and "@" not in si  # °C may turn negative
-    low = lows[0] if len({*lows}) == 1 and lows[0] == round(lows[0], 2) else -math.inf
-    high = highs[0] if len({*highs}) == 1 and highs[0] == round(highs[0], 2) else math.inf
-    for whole in (1, 100):
-        is_fraction = never_negative and si in ("", "1", "0.01 1") and min(lows) < 0.5 * whole
-        if is_fraction and 0.97 * whole < highs[0] <= max(highs) <= whole:
-            high = whole
-    return max(low, 0 if never_negative else low), high
+    common.guess_bounds(norm, observed)
+    given = torch.tensor(model_range, dtype=torch.float64).view_as(norm.extremes)
+    return norm.find_bounds(common.AUTO, given).flatten(1).T.numpy()
 
 
 def order_extremes(x: Array, channels: Sequence[Json], axis: int) -> None:
     """Where a day's minimum has passed its maximum, swap them. That keeps the values there are."""
-    names = [channel.get("name", "") for channel in channels]
-    for least, name in enumerate(names):
-        stem = name.partition("_")[0]  # as in tasmin_before1
-        if (partner := DAILY_EXTREMES.get(stem, "?") + name.removeprefix(stem)) in names:
-            a, b = (np.moveaxis(x, axis, 0)[at] for at in (least, names.index(partner)))
-            crossed = a > b
-            a[crossed], b[crossed] = b[crossed], a[crossed]
+    for pair in common.ordered_pairs(channels):
+        a, b = (np.moveaxis(x, axis, 0)[at] for at in pair)
+        crossed = a > b
+        a[crossed], b[crossed] = b[crossed], a[crossed]
