@@ -1280,6 +1280,10 @@ class Normalization:
         return tuple(self.epsilon.flatten().tolist())
 
     @property
+    def is_dry(self) -> Tensor:
+        return torch.zeros_like(self.log) if self.dry is None else self.dry
+
+    @property
     def log_floor(self) -> Tensor:
         """A log variable's least value: 0 for rain, but -log_epsilon for an overdensity."""
         signed = self.log & (self.minimum < -1e-3 * self.epsilon)  # by more than rounding
@@ -1461,8 +1465,7 @@ class Limits:
         self, stated: Bounds, norm: Normalization, device: torch.device, given: Tensor | None = None
     ) -> None:
         low, high = norm.find_bounds(stated, given)
-        at_floor = norm.minimum <= low
-        trace = TRACE * norm.epsilon * (at_floor & (False if norm.dry is None else norm.dry))
+        trace = TRACE * norm.epsilon * (norm.is_dry & (norm.minimum <= low))
         self.has_low = bool(low.isfinite().any())
         self.has_high = bool(high.isfinite().any())
         self.low = to_device(low.float(), device)
@@ -2086,7 +2089,8 @@ class Mixture(NamedTuple):
 class Examples:
     """A base for a script's training or validation set: its rows, their order and their context.
 
-    A sample is `window` consecutive rows, and a crop's sides are a multiple of `multiple`.
+    A sample is `window` consecutive rows, and a crop's sides are a multiple of `multiple`. The set
+    has the samples between the two fractions of `part`.
     """
 
     def __init__(
@@ -2097,6 +2101,7 @@ class Examples:
         device: torch.device,
         window: int = 1,
         multiple: int = 1,
+        part: tuple[float, float] = (0, 1),
     ) -> None:
         self.cfg = cfg
         self.fields = fields
@@ -2106,7 +2111,8 @@ class Examples:
         self.context = read_context(fields.get("parameters"), norms, device)
         starts = window_starts(fields["data"], window)
         blank = blank_rows(fields, norms)[starts[:, None] + np.arange(window)].all(1)
-        self.rows = starts[~blank].tolist()
+        rows = starts[~blank].tolist()
+        self.rows = rows[math.ceil(part[0] * len(rows)) : math.ceil(part[1] * len(rows))]
         self.grid = fields["data"].grid
         size = [math.ceil(min(side, cfg.crop or side) / multiple) * multiple for side in self.grid]
         seeds = [cfg.seed, ORDER]
@@ -2268,6 +2274,8 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     lacking |= {"conserve": False, "linear_path": False}
     config = state["config"] = lacking | state["config"]
     config.setdefault("input_epsilon", config["log_epsilon"])
+    if config["script"] == "train_fields.py":
+        config |= dict.fromkeys({"linear_reach", "holdout", "channel_weight"} - config.keys(), 0)
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
     if config["script"] == "train_consistency.py":

@@ -73,10 +73,13 @@ class Settings(common.PairSettings):
     noise_channels: ZeroTo1024 | None = AUTO  # of white noise, which makes an ensemble; 0 for none
     noise_numbers: ZeroTo1024 = AUTO  # random numbers that each modulate a whole sample
     conserve: bool = AUTO  # give each block of the output its coarse mean; needs no train_input
-    linear_path: bool = AUTO  # a regression on the whole input carries the mean and the trend
+    linear_path: bool = AUTO  # a regression on the input is the first guess, and carries any trend
+    linear_reach: ZeroTo1024 = AUTO  # input cells that it sees on each side; 0 is the whole input
+    holdout: Decay = AUTO  # share of the training rows that only weigh the network and its spread
 
     # Losses
     criterion: Criterion = "auto"  # with noise CRPS, else MSELoss; L1Loss, SmoothL1Loss, HuberLoss
+    channel_weight: NonNegative = AUTO  # of the CRPS across channels, which ties them together
     eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
     adv_widths: tuple[OneTo65536, ...] = (32, 64)  # its layers' channels; each halves the grid
@@ -114,12 +117,17 @@ class Settings(common.PairSettings):
 
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = [*common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS]
-MODEL_KEYS += ["factor", "alignment", "residual", "conserve", "linear_path"]
+MODEL_KEYS += ["factor", "alignment", "residual", "conserve", "linear_path", "linear_reach"]
 MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers"]
+MODEL_KEYS += ["channel_weight"]
 DISCRIMINATOR_KEYS = ("adversarial", "adv_widths", "adv_conditional")
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
 SCRIPT = common.Script(
-    Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer", *DISCRIMINATOR_KEYS]
+    Settings,
+    __file__,
+    MODEL_KEYS,
+    OPTIMIZER_KEYS,
+    resume_keys=["optimizer", "holdout", *DISCRIMINATOR_KEYS],
 )
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
@@ -128,8 +136,12 @@ TREND_RATE = 50  # under init_from, each step moves the trends a fraction 50 * l
 TREND_DEGREE = 4  # the highest degree of a trend, which is a polynomial in the parameters
 TREND_TERMS = 40  # a degree above 1 is left out if it would take a trend past this many terms
 TREND_SAMPLES = 512  # to which the trends are fitted
+CORRECTION_SAMPLES = 128  # to which the trained network's correction is fitted
+MOST_INFLATION = 3  # of its spread
 GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, are fitted
 FOLDS = 5  # of the training data, for the linear path
+RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
+FITTED_ROWS = 4096  # the most to which it is fitted
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
 CRPS_WEIGHTS = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}
@@ -371,6 +383,33 @@ def count_noises(cfg: Settings, norms: Norms) -> int:
     return norms["data"].channels if cfg.factor > 1 else 0
 
 
+Problem = tuple[Tensor, Tensor, Tensor]  # a design (N, K), targets (N, C, M), and their M places
+
+
+def fit_ridge(design: Tensor, y: Tensor, folds: Tensor) -> Tensor:
+    """(FOLDS + 1, K, M): the weights without each fold, and then with all, for targets (N, M).
+
+    The ridge is the one that does best on the folds that were left out. Each target is fitted to
+    the rows in which it is known.
+    """
+    ridges = torch.tensor(RIDGES, dtype=torch.float64).view(-1, 1, 1, 1)
+    identity = torch.eye(design.shape[1], dtype=torch.float64)
+    weights = torch.zeros(len(RIDGES), FOLDS + 1, design.shape[1], y.shape[1])
+    errors = torch.zeros(len(RIDGES), dtype=torch.float64)
+    patterns, pattern_of = (~y.isnan()).unique(dim=1, return_inverse=True)
+    for index, known in enumerate(patterns.T):
+        z = design[known].double()
+        targets = y[known][:, pattern_of == index].double()
+        used = folds[known] != torch.arange(FOLDS + 1)[:, None]
+        z_used = z.T * used[:, None]
+        penalty = ridges * used.sum(1).clamp(min=1).view(-1, 1, 1) * identity
+        found = torch.linalg.solve(z_used @ z + penalty, (z_used @ targets)[None])
+        for fold, left_out in enumerate(~used[:FOLDS]):
+            errors += (z[left_out] @ found[:, fold] - targets[left_out]).square().sum((1, 2))
+        weights[..., pattern_of == index] = found.float()
+    return weights[errors.argmin()]
+
+
 class Regression(nn.Module):
     """The linear path: each cell of the target, by ridge regression on the whole input.
 
@@ -380,7 +419,7 @@ class Regression(nn.Module):
 
     POOLED_VALUES = 1024  # the input is averaged down to about this many
     COMPONENTS = 192  # the principal components of those that are regressed on
-    RIDGES = (0.003, 0.03, 0.3, 3.0)
+    SLAB_CELLS = 1024
 
     def __init__(self, norms: Norms) -> None:
         super().__init__()
@@ -399,44 +438,129 @@ class Regression(nn.Module):
         """(B, 1 + pooled cells + P), from the normalized input."""
         columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
         if parameters is not None:
-            columns.append(10 * parameters.to(x.device))  # scaled up, so that the ridge spares them
+            columns.append(10 * parameters)  # scaled up, so that the ridge spares them
         return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
 
-    def fit(self, features: Tensor, y: Tensor, folds: Tensor) -> None:
-        """Each channel takes the ridge that does best on the folds that were held out."""
+    def fit_projection(self, features: Tensor) -> None:
         x = features[:, 1:].double()
         _, components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
         components = components[:, 1 - len(self.weights) :].T
         self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
         self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
-        z = (features @ self.projection.T).double()
-        y = y.nan_to_num().flatten(2).double()
-        identity = torch.eye(z.shape[1], dtype=z.dtype)
-        in_fold = [folds == fold for fold in range(FOLDS)]
 
-        def solve(rows: Tensor, channel: int, ridge: float) -> Tensor:
-            normal = z[rows].T @ z[rows] + ridge * rows.sum() * identity
-            return torch.linalg.solve(normal, z[rows].T @ y[rows, channel])
+    def problems(self, features: Tensor, y: Tensor, cells: Cells) -> Iterator[Problem]:
+        """The regressions that give the targets `y`, (N, C, cells). Here all share one design."""
+        yield features @ self.projection.T, y, torch.arange(y.shape[2])
 
-        def error(channel: int, ridge: float) -> float:
-            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in in_fold]
-            return torch.cat(errors).square().sum().item()
-
-        self.held_out = self.weights.new_zeros(FOLDS, *self.weights.shape)
-        shape = self.weights[:, 0].shape
-        for channel in range(y.shape[1]):
-            ridge = min(self.RIDGES, key=functools.partial(error, channel))
-            self.weights[:, channel] = solve(folds >= 0, channel, ridge).view(shape)
-            for fold, out in enumerate(in_fold):
-                self.held_out[fold, :, channel] = solve(~out, channel, ridge).view(shape)
+    def fit(self, features: Tensor, read: Callable[[Cells], Tensor], folds: Tensor) -> None:
+        """`read` gives some cells of all the targets. They are fitted a slab at a time."""
+        self.fit_projection(features)
+        _, channels, first, *others = self.weights.shape
+        fitted = torch.zeros(FOLDS + 1, *self.weights.shape)
+        depth = max(self.SLAB_CELLS // math.prod(others), 1)
+        for top in range(0, first, depth):
+            cells = [np.arange(first)[top : top + depth], *map(np.arange, others)]
+            slab = fitted[:, :, :, top : top + depth].flatten(3)
+            for design, y, places in self.problems(features, read(cells).flatten(2), cells):
+                for channel in range(channels):
+                    slab[:, :, channel, places] = fit_ridge(design, y[:, channel], folds)
+        self.held_out = fitted[:FOLDS]
+        self.weights.copy_(fitted[FOLDS])
 
     def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
         """(B, C, *sides), normalized. A training sample's guess is fitted without its `fold`."""
-        weights = self.weights if fold is None else self.held_out[fold].to(features.device)
+        weights = self.weights if fold is None else self.held_out[fold]
         y = torch.tensordot(features @ self.projection.T, weights, 1)
         for axis, along in enumerate(cells, start=2):
             y = y.index_select(axis, to_device(along, y.device))
         return y
+
+
+class LocalRegression(Regression):
+    """For an input that is the target made coarser: its value, plus a filter of its neighbours.
+
+    Each coarse cell has its own filter, on the differences to the cells within `linear_reach`. So
+    adding a constant to the input, as a warmer climate does, adds that constant to the guess.
+    """
+
+    def __init__(self, cfg: Settings, norms: Norms) -> None:
+        nn.Module.__init__(self)
+        self.cfg = cfg
+        given = norms["input"]
+        wanted = norms["data"]
+        require(given.channels == wanted.channels, "linear_reach needs as many inputs as targets")
+        self.coarse = given.grid
+        self.offsets = list(
+            itertools.product(range(-cfg.linear_reach, cfg.linear_reach + 1), repeat=cfg.ndim)
+        )
+        size = 1 + given.channels * len(self.offsets) + count_channels(norms, "parameters")
+        self.weights = nn.Parameter(
+            torch.zeros(size, *wanted.never_seen.shape), requires_grad=False
+        )
+        self.held_out = self.weights[None][:0]
+        # Of the differences, so that they have unit variance; and of the cell's own value.
+        self.scale = nn.Parameter(torch.ones(given.channels, 1, 1), requires_grad=False)
+        self.gain = nn.Parameter(torch.ones(given.channels, 1), requires_grad=False)
+        with torch.no_grad():
+            self.gain.copy_(divide(given.std, wanted.std).view(-1, 1))
+
+    def features(self, x: Tensor, parameters: Tensor | None) -> Tensor:
+        """(B, C * coarse cells + P)."""
+        return x.flatten(1) if parameters is None else torch.cat([x.flatten(1), 10 * parameters], 1)
+
+    def design(self, features: Tensor, blocks: Cells) -> tuple[Tensor, Tensor]:
+        """For some coarse cells: the predictors (B, K, cells), and the own values (B, C, cells)."""
+        x, parameters = features.tensor_split([len(self.gain) * math.prod(self.coarse)], dim=1)
+        x = x.unflatten(1, (len(self.gain), -1))
+        places = []
+        for offset in self.offsets:
+            moved = [along + by for along, by in zip(blocks, offset, strict=True)]
+            mesh = np.ix_(*within_grid(moved, self.coarse, self.cfg.wraps))
+            places.append(np.ravel_multi_index(mesh, self.coarse).ravel())
+        around = x[..., to_device(np.stack(places), x.device)]
+        own = around[:, :, len(places) // 2]
+        differences = (around - own[:, :, None]) * self.scale
+        differences = differences.where(~differences.isnan(), 0).flatten(1, 2)
+        constants = F.pad(parameters, (1, 0), value=1e3)  # so large that the ridge spares it
+        design = torch.cat([constants[..., None].expand(-1, -1, own.shape[2]), differences], dim=1)
+        return design, own.where(~own.isnan(), 0) * self.gain
+
+    def fit_projection(self, features: Tensor) -> None:
+        rows = common.spread_out(len(features), GUESS_SAMPLES)
+        design, _ = self.design(features[rows], [np.arange(side) for side in self.coarse])
+        differences = design[:, -len(self.gain) * len(self.offsets) :]
+        variances = differences.var(0).view(len(self.gain), -1).mean(1)
+        self.scale.copy_(variances.clamp(min=1e-12).rsqrt().view_as(self.scale))
+
+    def problems(self, features: Tensor, y: Tensor, cells: Cells) -> Iterator[Problem]:
+        blocks = (
+            np.stack(np.meshgrid(*cells, indexing="ij")).reshape(len(cells), -1) // self.cfg.factor
+        )
+        distinct, block_of = np.unique(blocks, axis=1, return_inverse=True)
+        for index, block in enumerate(distinct.T):
+            design, own = self.design(features, block[:, None])
+            places = torch.tensor(np.flatnonzero(block_of == index))
+            yield design[..., 0], y[..., places] - own, places
+
+    def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
+        weights = self.weights if fold is None else self.held_out[fold]
+        for axis, along in enumerate(cells, start=2):
+            weights = weights.index_select(axis, to_device(along, weights.device))
+        design, own = self.design(features, [along // self.cfg.factor for along in cells])
+        y = own + (design[:, :, None] * weights.flatten(2)).sum(1)
+        return y.unflatten(2, weights.shape[2:])
+
+
+def make_regression(cfg: Settings, norms: Norms) -> Regression:
+    return LocalRegression(cfg, norms) if cfg.linear_reach else Regression(norms)
+
+
+class Correction(NamedTuple):
+    """Of a trained network's output, for each channel. See `fit_correction`."""
+
+    weight: Tensor  # of what the network adds to the guess, but for its noise
+    spread: Tensor  # the factor on what its noise adds
+    trace: Tensor  # rain of less than this is dry, in physical units
 
 
 class Emulator(nn.Module):
@@ -474,7 +598,10 @@ class Emulator(nn.Module):
         if parameters:
             terms = polynomial_terms(torch.zeros(1, parameters)).shape[1]
             self.trends = nn.Parameter(torch.zeros(terms, 3, *shape), requires_grad=False)
-        self.regression = Regression(norms) if cfg.linear_path else None
+        if cfg.channel_weight:
+            self.channel_whitening = nn.Parameter(torch.eye(outputs), requires_grad=False)
+        self.regression = make_regression(cfg, norms) if cfg.linear_path else None
+        self.correction: Correction | None = None  # a checkpoint has it, if the run needs one
 
     def fit_whitening(self, train_set: "Examples") -> None:
         """A smooth field's gradients are slight beside its values: give both unit variance."""
@@ -552,6 +679,22 @@ class Emulator(nn.Module):
             trend = fit_trend(torch.stack(parameters), torch.stack(moments)[:, vector].nanmean(1))
             self.trends[:, :, channel].copy_(trend[..., *[None] * self.cfg.ndim])
 
+    def fit_channel_whitening(self, train_set: "Examples") -> None:
+        """The principal components of the guess's error across channels, each of unit variance."""
+        moments = torch.zeros_like(self.channel_whitening).double()
+        count = 0
+        for pick in common.spread_out(len(train_set), GUESS_SAMPLES):
+            batch = train_set.batch(None, [pick])
+            parameters = batch.context.parameters
+            errors = batch.y - self.guess(batch.x, batch.y.shape[2:], parameters)
+            errors = (errors / self.trend(parameters)[2])[0].flatten(1).double()
+            errors = errors[:, ~errors.isnan().any(0)]
+            moments += errors @ errors.T
+            count += errors.shape[1]
+        variances, components = torch.linalg.eigh(moments / max(count, 1))
+        # Channels that are copies of each other have no difference to be scaled up.
+        self.channel_whitening.copy_(components * variances.clamp(min=1e-4).rsqrt())
+
     def inherit_trends(self, train_set: "Examples", parent: "Emulator") -> Tensor | None:
         """For `init_from`: start with the parent's gain, offset and scale.
 
@@ -608,6 +751,28 @@ class Emulator(nn.Module):
         change = centre(from_patches(change, patch), grid).float()
         *_, scale = self.trend(context.parameters)
         return torch.addcmul(self.guess(x, grid, context.parameters), scale, change)
+
+    def corrected(self, x: Tensor, wraps: Wraps, context: Context, draws: Tensor | None) -> Tensor:
+        """`forward`, with the network and its noise weighted as the held-out rows have shown."""
+        if not (self.correction and self.cfg.holdout):
+            return self(x, wraps, context, draws)
+        guess, even, odd = self.parts(x, wraps, context, draws)
+        weight = cast_like(self.correction.weight, guess)
+        spread = cast_like(self.correction.spread, guess)
+        return guess + weight * even + spread * odd
+
+    def parts(
+        self, x: Tensor, wraps: Wraps, context: Context, draws: Tensor | None
+    ) -> list[Tensor]:
+        """The output as a sum: the guess, what is even in the noise, and what is odd in it.
+
+        The odd part has a mean of 0, so scaling it changes the spread alone.
+        """
+        member = self(x, wraps, context, draws)
+        opposite = torch.cat([x[:, : self.inputs], -x[:, self.inputs :]], dim=1)
+        mirror = self(opposite, wraps, context, None if draws is None else -draws)
+        guess = self.guess(x, member.shape[2:], context.parameters)
+        return [guess, (member + mirror) / 2 - guess, (member - mirror) / 2]
 
     def check_tiles(self, tile: int | None) -> None:
         """Refuse a changed network that its tiles would not reproduce, unless there are none."""
@@ -781,13 +946,13 @@ class Networks(NamedTuple):
     discriminate: Callable[..., Tensor] | None = None
 
 
-def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Tensor]:
-    """The output for each sample; with noise, two of them."""
-    if not networks.model.noises:
-        return [networks.forward(batch.x, batch.wraps, batch.context, None)]
+def paired_inputs(
+    cfg: Settings, model: Emulator, batch: Batch
+) -> tuple[Tensor, Wraps, Context, Tensor | None]:
+    """The network's arguments for two members of each sample, one batch after the other."""
     count = len(batch.x)
     streams = generators(batch.seeds, batch.x.device)
-    given, noise = batch.x.tensor_split([networks.model.inputs], dim=1)
+    given, noise = batch.x.tensor_split([model.inputs], dim=1)
     if cfg.criterion == "CRPS":  # fresh, and uniform with variance 1 like the first
         other = math.sqrt(3) * (noise_like(noise, streams) / math.sqrt(2)).erf()
     else:  # these criteria see only cells, for which the reversed noise is another draw
@@ -798,7 +963,14 @@ def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Te
         draws = torch.cat(pairs.unbind(1))
     x = torch.cat([batch.x, torch.cat([given, other], dim=1)])
     context = batch.context.select([*range(count)] * 2)
-    return networks.forward(x, batch.wraps, context, draws).split(count)
+    return x, batch.wraps, context, draws
+
+
+def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Tensor]:
+    """The output for each sample; with noise, two of them."""
+    if not networks.model.noises:
+        return [networks.forward(batch.x, batch.wraps, batch.context, None)]
+    return networks.forward(*paired_inputs(cfg, networks.model, batch)).split(len(batch.x))
 
 
 def crps(
@@ -818,6 +990,18 @@ def crps(
         for name, (a, b, y) in summaries(view / scale, known).items():
             total = total + CRPS_WEIGHTS[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
     return total / len(views)
+
+
+def channel_crps(errors: Tensor, known: Tensor, whitening: Tensor) -> Tensor:
+    """The fair CRPS of principal components across channels, from two members' errors.
+
+    Scored alone, each channel would get noise of its own, and their differences would be too rough.
+    """
+    whole = known.amin(1, keepdim=True)
+    with torch.autocast(errors.device.type, enabled=False):
+        a, b = (errors * whole).movedim(2, -1) @ whitening
+    score = (abs(a) + abs(b) - abs(a - b)).mean(-1) / 2
+    return score.flatten(1).sum(1) / whole.flatten(1).sum(1).clamp(min=1)
 
 
 def cloud_in_cell(displacement: Tensor) -> Tensor:
@@ -872,9 +1056,14 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
         if not model.noises:
             return distance(members[:, 0], real)
         a, b = members.unbind(1)
-        if cfg.criterion == "CRPS":
-            return crps(norm, torch.stack([a, b, real]), known, guess, scale)
-        return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
+        if cfg.criterion != "CRPS":
+            return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
+        score = crps(norm, torch.stack([a, b, real]), known, guess, scale)
+        if cfg.channel_weight:
+            errors = (torch.stack([a, b]) - real) / scale
+            across = channel_crps(errors, known, model.channel_whitening)
+            score = score + cfg.channel_weight * across
+        return score
 
     if discriminator is None or discriminate is None:
         return {"loss": content(fakes)}
@@ -1213,6 +1402,54 @@ def illustrate(cfg: Settings, model: Emulator, valid_set: "Examples") -> list[Te
     return [x[0, 0] for x in (centre(batch.x, batch.y.shape[2:]), batch.y, member)]
 
 
+def weigh_network(wanted: Tensor, even: Tensor, odd: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of the two parts that are added to the guess. Each is (2 members, C, cells).
+
+    The first is the regression of what is `wanted` on the even part's mean, from 0 to 1. The second
+    makes the ensemble's variance equal to the squared error of its mean. A product of two members
+    gives the square of their mean, without their own noise.
+    """
+    weight = divide((wanted * even).mean(0).nansum(1), even.prod(0).nansum(1)).clamp(0, 1)
+    errors = wanted - weight[:, None] * even
+    even_variance = (errors[0] - errors[1]).square().nansum(1) / 2
+    lacking = (errors.prod(0).nansum(1) - even_variance).clamp(min=0)
+    spread = divide(lacking, odd.square().mean(0).nansum(1)).sqrt()
+    return weight, spread.clamp(max=MOST_INFLATION)
+
+
+def fit_trace(norm: Normalization, truth: Tensor, member: Tensor) -> Tensor:
+    """(C,): the height above the floor under which members are as often as the truth is at it."""
+    traces = torch.zeros(norm.channels, dtype=torch.float64)
+    floor = norm.encode(norm.minimum).flatten()
+    for channel in norm.is_dry.flatten().nonzero().flatten().tolist():
+        known = ~truth[:, channel].isnan()
+        dry_share = (truth[:, channel][known] <= floor[channel] + 1e-6).double().mean()
+        traces[channel] = np.quantile(member[:, channel][known], dry_share.nan_to_num().item())
+    heights = norm.decode(traces.view_as(norm.mean)) - norm.minimum
+    return heights.clamp(min=0).minimum(norm.epsilon).where(norm.is_dry, 0).flatten()
+
+
+def fit_correction(cfg: Settings, model: Emulator, examples: "Examples") -> Correction:
+    """From two members of each of some samples."""
+    norm = model.norms["data"]
+    samples = []
+    for pick in common.spread_out(len(examples), CORRECTION_SAMPLES):
+        batch = examples.batch(None, [pick])
+        with autocast(cfg, examples.device):
+            guess, even, odd = model.parts(*paired_inputs(cfg, model, batch))
+        truth = batch.y.expand_as(guess)
+        known = ~truth.isnan()
+        fields = [guess, guess + even, guess + even + odd]
+        if cfg.conserve:
+            fields = [conserved(cfg, norm, x, truth.nan_to_num(), known.float()) for x in fields]
+        samples.append(torch.stack([truth, *fields]).where(known, math.nan).flatten(3).cpu())
+    truth, guess, central, member = torch.cat(samples, dim=3).double()  # each (2, C, cells)
+    weight, spread = weigh_network(truth - guess, central - guess, member - central)
+    is_linear = ~norm.log.flatten()  # least squares in logs says little of rain
+    fitted = weight.where(is_linear, 1), spread.where(is_linear, 1), fit_trace(norm, truth, member)
+    return Correction(*(x.float().view_as(norm.mean) for x in fitted))
+
+
 class Trainer:
     """All that a step changes: the weights under DDP, the optimizer, the EMA and the progress."""
 
@@ -1230,6 +1467,7 @@ class Trainer:
         self.discriminator = discriminator
         self.ddps = [distribute(cfg, job, network) for network in (model, discriminator) if network]
         self.optimizer = make_optimizer(cfg, model, discriminator)
+        self.correction_set: Examples | None = None  # for `fit_correction`, if it is needed
         self.adversary: Discriminator | None = None  # the discriminator, once it has joined
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
@@ -1245,6 +1483,10 @@ class Trainer:
             self.ema.num_updates = saved["ema_updates"]
 
     def state_dict(self) -> Checkpoint:
+        correction = {}
+        if self.correction_set:
+            with self.ema.average_parameters(), evaluating(self.cfg, self.job, self.model):
+                correction = fit_correction(self.cfg, self.model, self.correction_set)._asdict()
         averages = dict(zip(self.names, self.ema.shadow_params, strict=True))
         return dataclasses.asdict(self.progress) | {
             "model": self.model.state_dict(),
@@ -1253,6 +1495,7 @@ class Trainer:
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
             "discriminator": self.discriminator.state_dict() if self.discriminator else {},
+            "correction": correction,
         }
 
     def local_losses(self, batch: Batch) -> Losses:
@@ -1373,6 +1616,8 @@ def build_trainer(
         model.fit_guess(train_set)
         if "parameters" in train_set.norms:
             model.fit_trends(train_set)
+        if cfg.channel_weight:
+            model.fit_channel_whitening(train_set)
         if model.regression and train_set.regression:
             model.regression.load_state_dict(train_set.regression.state_dict())
     if discriminator and (earlier := saved or parent):
@@ -1385,6 +1630,8 @@ def build_trainer(
     if cfg.factor > 1:
         say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
     trainer = Trainer(cfg, job, model, discriminator, saved)
+    if cfg.holdout or (model.noises and train_set.norms["data"].is_dry.any()):
+        trainer.correction_set = train_set.held_out or train_set
     if parent and "parameters" in train_set.norms:
         trainer.progress.fitted_trends = model.inherit_trends(
             train_set, averaged_model(parent, "cpu")
@@ -1524,15 +1771,25 @@ class Examples(common.Examples):
     cfg: Settings
 
     def __init__(
-        self, cfg: Settings, fields: Split, norms: Norms, device: torch.device, training: bool
+        self,
+        cfg: Settings,
+        fields: Split,
+        norms: Norms,
+        device: torch.device,
+        training: bool,
+        part: tuple[float, float] = (0, 1),
     ) -> None:
-        super().__init__(cfg, fields, norms, device, multiple=math.lcm(stride(cfg), cfg.factor))
+        multiple = math.lcm(stride(cfg), cfg.factor)
+        super().__init__(cfg, fields, norms, device, multiple=multiple, part=part)
+        self.held_out: Examples | None = None  # the rows that `holdout` keeps from the network
         self.training = training
         self.regression: Regression | None = None
         self.features = functools.cache(self.read_features)
+        table = self.context.parameters
+        self.table = None if table is None else table.to(self.reader)
 
     def read_features(self, row: int) -> Tensor:
-        parameters = self.context.select([row]).parameters
+        parameters = None if self.table is None else self.table[row, None]
         return cast(Regression, self.regression).features(self.read("input", [row]), parameters)
 
     def guess(self, rows: list[int], cells: Cells) -> Tensor:
@@ -1657,19 +1914,25 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
     require(len(train_set) >= 4 * FOLDS, f"linear_path needs {4 * FOLDS} samples; set it to false")
     same_grid = not valid_set or valid_set.grid == train_set.grid
     require(same_grid, "with linear_path, valid_data must be on the grid of train_data")
-    regression = train_set.regression = Regression(train_set.norms)
+    regression = make_regression(cfg, train_set.norms)
+    train_set.regression = regression
     if cfg.init_from:
-        weights = {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
+        weights = {name: earlier["ema"][f"regression.{name}"] for name in regression.state_dict()}
         common.inherit_weights(regression, weights)
     else:
-        data = train_set.fields["data"]
-        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), 4096)]
-        y = train_set.norms["data"].encode(torch.stack([data.read(row) for row in rows]))
+        rows = train_set.rows + (train_set.held_out.rows if train_set.held_out else [])
+        rows = [rows[at] for at in common.spread_out(len(rows), FITTED_ROWS)]
         features = torch.cat([train_set.features(row) for row in rows]).cpu()
-        regression.fit(features, y, torch.tensor(rows) * FOLDS // len(data))
-    regression.to(train_set.reader)
+        folds = torch.tensor(rows) * FOLDS // len(train_set.fields["data"])
+        regression.fit(features, lambda cells: train_set.read("data", rows, cells).cpu(), folds)
+        for key in ("model", "ema") if earlier else ():  # the data may have changed since
+            earlier[key] |= regression.state_dict(prefix="regression.")
+    if train_set.held_out:
+        train_set.held_out.regression = regression
     if valid_set:
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
+    regression.to(train_set.reader)
+    regression.held_out = regression.held_out.to(train_set.reader)
 
 
 def choose_crop(cfg: Settings, data: Fields) -> None:
@@ -1686,6 +1949,21 @@ def choose_maps(cfg: Settings, train: Split, valid: Split, norms: Norms, count: 
         common.require_same_place(train, valid)
 
 
+def choose_linear_path(cfg: Settings, train: Split, norm: Normalization) -> None:
+    """It needs a fixed geography, and enough samples to fit a regression for each cell."""
+    data = train["data"]
+    suits = cfg.static_channels and not cfg.augment and len(data) >= 100
+    small = math.prod(data.shape[1:]) <= 2**15  # values: each has up to 200 weights, for each fold
+    refines = cfg.conserve and not norm.has_log
+    if suits and small and refines:
+        cfg.choose("linear_path", True, "a filter for each coarse cell gives the first guess")
+    elif suits and small and train["input"].channels > data.channels:
+        cfg.choose("linear_path", True, "a regression on all the predictors gives the first guess")
+    cfg.choose("linear_path", False)
+    reach = {2: 2, 3: 1}[cfg.ndim]  # about 25 neighbours
+    cfg.choose("linear_reach", reach if cfg.linear_path and refines else 0)
+
+
 def choose_noise(cfg: Settings, data: Fields, norm: Normalization) -> None:
     """Whether the model draws ensembles, and from what noise."""
     if cfg.factor > 1:
@@ -1698,6 +1976,7 @@ def choose_noise(cfg: Settings, data: Fields, norm: Normalization) -> None:
         cfg.choose("noise_channels", 1, "the samples are dated, and weather is uncertain")
     cfg.choose("noise_channels", int(cfg.criterion == "CRPS"))
     cfg.choose("criterion", "CRPS" if cfg.noisy else "MSELoss")
+    cfg.choose("channel_weight", 0.12 if cfg.criterion == "CRPS" and data.channels > 1 else 0.0)
     # Noise in each cell averages out over an area, whose mean needs a spread unless it is fixed.
     cfg.choose("noise_numbers", 4 if cfg.noisy and not (cfg.conserve or all(cfg.wraps)) else 0)
     if cfg.noisy:
@@ -1729,19 +2008,13 @@ def choose_network(cfg: Settings, data: Fields) -> float:
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
     choose_maps(cfg, train, valid, norms, 4 if cfg.factor > 1 else 8)
-    small = math.prod(data.shape[1:]) <= 2**15 and len(data) >= 100
-    if (
-        small
-        and train["input"].channels > data.channels
-        and cfg.static_channels
-        and not cfg.augment
-    ):
-        cfg.choose("linear_path", True, "a small region has more predictors than targets")
-    cfg.choose("linear_path", False)
-    if isinstance(train["input"], common.BlockMeans):
+    coarsened = isinstance(train["input"], common.BlockMeans)
+    if coarsened:
         cfg.choose("conserve", True, "the input is the target's block means")
     cfg.choose("conserve", False)
+    choose_linear_path(cfg, train, norms["data"])
     choose_noise(cfg, data, norms["data"])
+    cfg.choose("holdout", 0.15 if cfg.linear_reach and cfg.noisy else 0.0)
     if cfg.ndim == 3 and cfg.factor > 1:  # the new detail depends on few coarse cells
         cfg.choose("crop", round(8 * data_scale(data)) * cfg.factor)
     choose_crop(cfg, data)
@@ -1777,9 +2050,16 @@ def load_data(
     choose_settings(cfg, train, valid, norms)
     if (cfg.criterion == "CRPS" or cfg.noise_numbers) and not cfg.noisy:
         raise InputError("criterion=CRPS and noise_numbers need noise_channels")
+    require(cfg.noisy or not cfg.holdout, "holdout needs noise_channels; set it to 0")
     if cfg.eulerian and (cfg.noisy or tuple(range(cfg.ndim)) not in cfg.vectors):
         raise InputError("eulerian needs no noise, and the first channels to be a vector")
-    train_set = Examples(cfg, train, norms, device, training=True)
+    kept = 1 - cfg.holdout
+    train_set = Examples(cfg, train, norms, device, training=True, part=(0, kept))
+    if cfg.holdout:  # the last rows, as neighbours in time would be too alike
+        train_set.held_out = Examples(cfg, train, norms, device, training=True, part=(kept, 1))
+        require(
+            len(train_set.held_out), "holdout is less than one sample; raise it, or set it to 0"
+        )
     valid_set = None
     if valid:
         valid_set = Examples(
@@ -1826,6 +2106,12 @@ def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -
     return features[to_device(places, features.device)]
 
 
+def block_peaks(x: Tensor, factor: int) -> Tensor:
+    """True for the highest cell of each block."""
+    pool = F.max_pool2d if x.ndim == 4 else F.max_pool3d
+    return x == repeat_blocks(pool(x, factor), factor)
+
+
 def cut_out(x: Tensor, tile: list[range]) -> Tensor:
     for axis, own in enumerate(tile, start=-len(tile)):
         x = x.narrow(axis, own.start, len(own))
@@ -1864,6 +2150,10 @@ class Sampler(common.Sampler):
             table = norms["parameters"].encode(table)[..., 0].expand(len(given), -1)
             self.context = self.context._replace(parameters=table)
 
+        if model.correction:
+            usual = self.limits.trace
+            self.limits.trace = cast_like(model.correction.trace, usual).where(usual > 0, 0)
+
         # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
         unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
         tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
@@ -1898,23 +2188,22 @@ class Sampler(common.Sampler):
             numbers = [rng.standard_normal(cfg.noise_numbers, np.float32) for rng in rngs]
             draws = to_device(np.stack(numbers), self.device)
         with autocast(cfg, self.device):
-            y = self.model(x.masked_fill(x.isnan(), 0), wraps, context, draws)
+            y = self.model.corrected(x.masked_fill(x.isnan(), 0), wraps, context, draws)
         finite = torch.func.debug_unwrap(y.isfinite().all()).all()  # over a vmap's batch too
         require(finite, "the output is not finite; try precision=fp32")
 
         own_cells = (slice(None), slice(None), *[slice(len(own)) for own in tile])
-        y = self.model.norms["data"].decode(y[own_cells])
         known = ~unseen[own_cells] & ~cut_out(self.absent, tile)
         if cfg.conserve:
-            y, known = self.conserve(self.limits.clip(y), known, rows, tile)
+            y, known = self.conserve(y[own_cells], known, rows, tile)
         else:
-            y = self.limits.apply(y)
+            y = self.limits.apply(self.model.norms["data"].decode(y[own_cells]))
         return y.where(known, math.nan)  # whose derivatives are then 0
 
     def conserve(
-        self, x: Tensor, known: Tensor, rows: list[int], tile: list[range]
+        self, normalized: Tensor, known: Tensor, rows: list[int], tile: list[range]
     ) -> tuple[Tensor, Tensor]:
-        """Give a tile of whole blocks the input's means. A block that has none is missing."""
+        """Decode a tile, and give its blocks the input's means. One that has none is missing."""
         factor = self.cfg.factor
         norm = self.model.norms["data"]
         blocks = [np.arange(own.start // factor, own.stop // factor) for own in tile]
@@ -1922,6 +2211,11 @@ class Sampler(common.Sampler):
         known = known & repeat_blocks(~y.isnan(), factor)
         y = y.maximum(cast_like(norm.log_floor, y)).where(cast_like(norm.log, y), y).nan_to_num()
         area = known * cut_out(self.areas, tile)
+        x = self.limits.clip(norm.decode(normalized))
+        if self.model.correction and norm.is_dry.any():
+            # If the network leaves a wet block dry, its rain falls in one cell, and not as drizzle.
+            wettest = block_peaks(normalized.where(known, -math.inf), factor)
+            x = x + 1e-20 * (wettest & cast_like(norm.is_dry, x))
         x = conserve_blocks(x.where(known, 0), y, area, factor, norm)
         return self.limits.apply(x, area, factor), known
 
@@ -1930,6 +2224,8 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
     with torch.random.fork_rng(devices=[]):
         model = Emulator(common.restore(Settings, saved["config"]), common.norms_in(saved))
     common.load_weights(model, saved["ema"])
+    if saved.get("correction"):
+        model.correction = Correction(**saved["correction"])
     return model.requires_grad_(False).eval().to(device)
 
 

@@ -117,6 +117,8 @@ SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_ke
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 FOLDS = 5  # of the training data, for the linear path
+RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
+FITTED_ROWS = 4096  # the most to which it is fitted
 BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
 SAMPLER_COPIES = 10  # of the fields, that the sampler holds at once
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
@@ -319,6 +321,33 @@ def pad_to_stride(x: Tensor, stride: int, wraps: Wraps) -> tuple[Tensor, tuple[s
     return x, tuple(inside)
 
 
+Problem = tuple[Tensor, Tensor, Tensor]  # a design (N, K), targets (N, C, M), and their M places
+
+
+def fit_ridge(design: Tensor, y: Tensor, folds: Tensor) -> Tensor:
+    """(FOLDS + 1, K, M): the weights without each fold, and then with all, for targets (N, M).
+
+    The ridge is the one that does best on the folds that were left out. Each target is fitted to
+    the rows in which it is known.
+    """
+    ridges = torch.tensor(RIDGES, dtype=torch.float64).view(-1, 1, 1, 1)
+    identity = torch.eye(design.shape[1], dtype=torch.float64)
+    weights = torch.zeros(len(RIDGES), FOLDS + 1, design.shape[1], y.shape[1])
+    errors = torch.zeros(len(RIDGES), dtype=torch.float64)
+    patterns, pattern_of = (~y.isnan()).unique(dim=1, return_inverse=True)
+    for index, known in enumerate(patterns.T):
+        z = design[known].double()
+        targets = y[known][:, pattern_of == index].double()
+        used = folds[known] != torch.arange(FOLDS + 1)[:, None]
+        z_used = z.T * used[:, None]
+        penalty = ridges * used.sum(1).clamp(min=1).view(-1, 1, 1) * identity
+        found = torch.linalg.solve(z_used @ z + penalty, (z_used @ targets)[None])
+        for fold, left_out in enumerate(~used[:FOLDS]):
+            errors += (z[left_out] @ found[:, fold] - targets[left_out]).square().sum((1, 2))
+        weights[..., pattern_of == index] = found.float()
+    return weights[errors.argmin()]
+
+
 class Regression(nn.Module):
     """The linear path: each cell of the target, by ridge regression on the whole input.
 
@@ -328,7 +357,7 @@ class Regression(nn.Module):
 
     POOLED_VALUES = 1024  # the input is averaged down to about this many
     COMPONENTS = 192  # the principal components of those that are regressed on
-    RIDGES = (0.003, 0.03, 0.3, 3.0)
+    SLAB_CELLS = 1024
 
     def __init__(self, norms: Norms) -> None:
         super().__init__()
@@ -347,40 +376,38 @@ class Regression(nn.Module):
         """(B, 1 + pooled cells + P), from the normalized input."""
         columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
         if parameters is not None:
-            columns.append(10 * parameters.to(x.device))  # scaled up, so that the ridge spares them
+            columns.append(10 * parameters)  # scaled up, so that the ridge spares them
         return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
 
-    def fit(self, features: Tensor, y: Tensor, folds: Tensor) -> None:
-        """Each channel takes the ridge that does best on the folds that were held out."""
+    def fit_projection(self, features: Tensor) -> None:
         x = features[:, 1:].double()
         _, components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
         components = components[:, 1 - len(self.weights) :].T
         self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
         self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
-        z = (features @ self.projection.T).double()
-        y = y.nan_to_num().flatten(2).double()
-        identity = torch.eye(z.shape[1], dtype=z.dtype)
-        in_fold = [folds == fold for fold in range(FOLDS)]
 
-        def solve(rows: Tensor, channel: int, ridge: float) -> Tensor:
-            normal = z[rows].T @ z[rows] + ridge * rows.sum() * identity
-            return torch.linalg.solve(normal, z[rows].T @ y[rows, channel])
+    def problems(self, features: Tensor, y: Tensor, cells: Cells) -> Iterator[Problem]:
+        """The regressions that give the targets `y`, (N, C, cells). Here all share one design."""
+        yield features @ self.projection.T, y, torch.arange(y.shape[2])
 
-        def error(channel: int, ridge: float) -> float:
-            errors = [z[out] @ solve(~out, channel, ridge) - y[out, channel] for out in in_fold]
-            return torch.cat(errors).square().sum().item()
-
-        self.held_out = self.weights.new_zeros(FOLDS, *self.weights.shape)
-        shape = self.weights[:, 0].shape
-        for channel in range(y.shape[1]):
-            ridge = min(self.RIDGES, key=functools.partial(error, channel))
-            self.weights[:, channel] = solve(folds >= 0, channel, ridge).view(shape)
-            for fold, out in enumerate(in_fold):
-                self.held_out[fold, :, channel] = solve(~out, channel, ridge).view(shape)
+    def fit(self, features: Tensor, read: Callable[[Cells], Tensor], folds: Tensor) -> None:
+        """`read` gives some cells of all the targets. They are fitted a slab at a time."""
+        self.fit_projection(features)
+        _, channels, first, *others = self.weights.shape
+        fitted = torch.zeros(FOLDS + 1, *self.weights.shape)
+        depth = max(self.SLAB_CELLS // math.prod(others), 1)
+        for top in range(0, first, depth):
+            cells = [np.arange(first)[top : top + depth], *map(np.arange, others)]
+            slab = fitted[:, :, :, top : top + depth].flatten(3)
+            for design, y, places in self.problems(features, read(cells).flatten(2), cells):
+                for channel in range(channels):
+                    slab[:, :, channel, places] = fit_ridge(design, y[:, channel], folds)
+        self.held_out = fitted[:FOLDS]
+        self.weights.copy_(fitted[FOLDS])
 
     def forward(self, features: Tensor, cells: Cells, fold: int | None = None) -> Tensor:
         """(B, C, *sides), normalized. A training sample's guess is fitted without its `fold`."""
-        weights = self.weights if fold is None else self.held_out[fold].to(features.device)
+        weights = self.weights if fold is None else self.held_out[fold]
         y = torch.tensordot(features @ self.projection.T, weights, 1)
         for axis, along in enumerate(cells, start=2):
             y = y.index_select(axis, to_device(along, y.device))
@@ -1286,10 +1313,12 @@ class Examples(common.Examples):
         self.training = training
         self.regression: Regression | None = None
         self.features = functools.cache(self.read_features)
+        table = self.context.parameters
+        self.table = None if table is None else table.to(self.reader)
         self.amplitude = functools.cache(self.measure_amplitude)
 
     def read_features(self, row: int) -> Tensor:
-        parameters = self.context.select([row]).parameters
+        parameters = None if self.table is None else self.table[row, None]
         return cast(Regression, self.regression).features(self.read("input", [row]), parameters)
 
     def guess(self, rows: list[int], cells: Cells) -> Tensor:
@@ -1450,19 +1479,22 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
     require(len(train_set) >= 4 * FOLDS, f"linear_path needs {4 * FOLDS} samples; set it to false")
     same_grid = not valid_set or valid_set.grid == train_set.grid
     require(same_grid, "with linear_path, valid_data must be on the grid of train_data")
-    regression = train_set.regression = Regression(train_set.norms)
+    regression = Regression(train_set.norms)
+    train_set.regression = regression
     if cfg.init_from:
-        weights = {k: earlier["ema"][f"regression.{k}"] for k in regression.state_dict()}
+        weights = {name: earlier["ema"][f"regression.{name}"] for name in regression.state_dict()}
         common.inherit_weights(regression, weights)
     else:
-        data = train_set.fields["data"]
-        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), 4096)]
-        y = train_set.norms["data"].encode(torch.stack([data.read(row) for row in rows]))
+        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), FITTED_ROWS)]
         features = torch.cat([train_set.features(row) for row in rows]).cpu()
-        regression.fit(features, y, torch.tensor(rows) * FOLDS // len(data))
-    regression.to(train_set.reader)
+        folds = torch.tensor(rows) * FOLDS // len(train_set.fields["data"])
+        regression.fit(features, lambda cells: train_set.read("data", rows, cells).cpu(), folds)
+        for key in ("model", "ema") if earlier else ():  # the data may have changed since
+            earlier[key] |= regression.state_dict(prefix="regression.")
     if valid_set:
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
+    regression.to(train_set.reader)
+    regression.held_out = regression.held_out.to(train_set.reader)
 
 
 def choose_crop(cfg: Settings, data: Fields) -> None:
