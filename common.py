@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import difflib
 import fcntl
@@ -27,6 +28,7 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
 import time
 import types
 import typing
@@ -47,12 +49,15 @@ from tqdm import tqdm
 
 FORMAT = 1  # of checkpoints
 DESCRIPTION_FORMAT = 2
+SNAPSHOTS = "snapshot_" + "[0-9]" * 7 + ".pt"
 PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
+MEMORY_SHARE = 0.7  # of a device, that is planned for; the rest is for passing buffers
 CROP_TRIES = 100  # to find a crop that is not all missing
 ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
 AUTO: Any = "auto"  # the default of a key of any type that the data will decide
 QUIET = contextvars.ContextVar("quiet", default=False)  # true inside `generate`
+LAZY_READS = threading.Lock()  # NetCDF and HDF5 crash if two threads read at once
 CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = "/sys/fs/cgroup"
 
@@ -137,8 +142,8 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
     return tqdm(work, name, total=done + len(work), initial=done, **style)
 
 
-def require_memory(size: float, what: str, keys: str) -> None:
-    """Within the machine's memory, and within any cgroup's limit, such as SLURM's --mem sets."""
+def host_memory() -> int:
+    """The machine's, or any cgroup's limit, such as SLURM's --mem sets."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
     for line in lines:
@@ -147,19 +152,46 @@ def require_memory(size: float, what: str, keys: str) -> None:
         for folder in (Path(group), *Path(group).parents):
             with contextlib.suppress(OSError, ValueError):  # it may be absent, or "max"
                 limits.append(int(Path(f"{CGROUP_ROOT}/{controller}{folder}/{name}").read_text()))
-    if size > min(limits):
+    return min(limits)
+
+
+def device_memory(device: torch.device) -> float:
+    """The bytes that this rank can count on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def require_memory(size: float, what: str, keys: str, limit: float | None = None) -> None:
+    if size > (limit or host_memory()):
         raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
 
 
-def require_memory_to_train(cfg: "RunSettings", networks: Iterable[nn.Module], sample: int) -> None:
-    """For networks on the meta device, and samples of so many bytes."""
+def fit_into_memory(
+    cfg: "RunSettings",
+    networks: Iterable[nn.Module],
+    sample: float,
+    activations: float,
+    device: torch.device,
+) -> None:
+    """Lower `micro_batch` to what fits, or refuse the run.
+
+    The networks are on the meta device. One sample has so many values, and bytes of activations.
+    """
+    memory = device_memory(device)
     copies = 5  # the weights, their gradients, the optimizer's two moments and the EMA
-    weights = sum(weight.nbytes for network in networks for weight in network.parameters())
-    require_memory(copies * weights, "the network, with its gradients and averages,", "widths")
+    weights = copies * sum(weight.nbytes for network in networks for weight in network.parameters())
+    require_memory(weights, "the network, with its gradients and averages,", "widths", memory)
+    keys = "crop or blocks, or take fewer and smaller widths"
+    require_memory(weights + activations, "a step with micro_batch=1", keys, memory)
+    share = math.ceil(cfg.batch_size / count_ranks())
     batches = cfg.workers + 2  # one for each reader, one that waits and one in use
-    require_memory(
-        batches * sample * cfg.batch_size / count_ranks(), "the data", "batch_size or crop"
-    )
+    data = batches * share * 4 * sample
+    require_memory(data, "the data", "batch_size or crop", memory)
+    most = max(int((MEMORY_SHARE * memory - weights - data) / activations), 1)
+    if most < min(cfg.micro_batch or share, share):
+        cfg.micro_batch = most
+        say(f"micro_batch={most}: more would not fit in {memory / 1e9:.3g} GB")
 
 
 def count_ranks() -> int:
@@ -293,12 +325,19 @@ class Checked:
         self.given: set[str]
         kinds = typing.get_type_hints(type(self), include_extras=True)
         for key, value in self.values(sorted(self.given)).items():
-            kind = kinds[key] | Literal["auto"] if getattr(type(self), key) == AUTO else kinds[key]
+            may_be_auto = getattr(type(self), key) == AUTO
             try:
-                setattr(self, key, _convert(value, kind))
+                setattr(self, key, _convert(value, kinds[key]))
             except ValueError as expected:
-                shown = json.dumps(value, default=str)
-                raise InputError(f"{key}={shown}: expected {expected}") from None
+                if not (may_be_auto and isinstance(value, str) and value == AUTO):
+                    shown = f"{key}={json.dumps(value, default=str)}"
+                    other = ', or "auto"' if may_be_auto and "auto" not in str(expected) else ""
+                    raise InputError(f"{shown}: expected {expected}{other}") from None
+                setattr(self, key, AUTO)
+                self.given.remove(key)  # to leave it to the data is the same as to leave it out
+
+    def __deepcopy__(self, _: object) -> Self:
+        return copy.copy(self)  # a copy of a network must not copy the arrays that its keys hold
 
     def values(self, keys: Iterable[str] | None = None) -> Json:
         return {k: getattr(self, k) for k in (self.__dataclass_fields__ if keys is None else keys)}
@@ -324,7 +363,7 @@ class RunSettings(Checked):
     steps: Count = AUTO  # length of the run in optimizer steps
     samples: Count | None = None  # or its length in samples, such as 15Mi
     batch_size: Count = AUTO  # samples in a step, over all ranks
-    micro_batch: Count | None = None  # most samples that a rank holds; null is batch_size
+    micro_batch: Count | None = None  # most samples that a rank holds; null: all that fit
     seed: Natural = 0  # decides the weights, the order of samples and all noise
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto: bf16 if native, else fp32
@@ -486,9 +525,7 @@ class Script(Generic[S]):
 
     settings: type[S]
     file: str  # checkpoints record its name, so that a copy's weights never pass for the original's
-    model_keys: Collection[
-        str
-    ]  # `predict` takes these from the checkpoint, and no resume alters them
+    model_keys: Collection[str]  # `predict` takes these from the checkpoint; no resume alters them
     optimizer_keys: Collection[str]  # these have no effect on `predict`
     resume_keys: Collection[str] = ()  # a resume cannot alter these either
     retrainable_keys: Collection[str] = ("periodic",)  # model keys that `init_from` lets differ
@@ -558,6 +595,16 @@ class Script(Generic[S]):
             warn(f"{written}, and is opened by its copy {self.name}")
         return saved
 
+    def load_trained(self, path: str | Path) -> Checkpoint:
+        """`load_checkpoint`, for a model that is to be used."""
+        saved = self.load_checkpoint(path)
+        config = saved["config"]
+        unit = "samples" if config.get("samples") else "steps"
+        done = saved["samples_seen" if unit == "samples" else "step"]
+        if Path(saved["path"]).name == "checkpoint.pt" and done < config[unit]:
+            warn(f"{saved['path']} is unfinished, at {done} of {config[unit]} {unit}; train on")
+        return saved
+
     def open_run(self, cfg: S) -> tuple[S, Checkpoint, Checkpoint]:
         """The run's settings, its latest checkpoint, and for a new run that of `init_from`."""
         latest = expand(cfg.run_dir) / "checkpoint.pt"
@@ -581,7 +628,8 @@ class Script(Generic[S]):
         return cfg, saved, parent
 
     def predict_settings(self, cfg: S, trained: S) -> S:
-        stored = trained.values() | {"static": None}  # the model itself holds training's maps
+        # The model itself holds training's maps. Training's micro_batch was for its crops.
+        stored = trained.values() | {"static": None, "micro_batch": None}
         cfg = cfg.over(stored, self.model_keys, "training", "it defines the model, so leave it out")
         cfg.choose("bounds", trained.bounds)
         return cfg
@@ -609,6 +657,7 @@ def one_each(value: T | tuple[T, ...] | list[T], count: int, key: str, what: str
 # Descriptions. NAME.about.json says what NAME.npy holds; docs/data.md has its keys.
 
 DATE = r"-?\d{4,}-(0\d|1[012])(-[0-3]\d(T[\d:.]+)?)?"
+MONTH = 30 * 86400  # seconds, roughly
 DIRECTIONS = {
     "north": ("north", 1),
     "south": ("north", -1),
@@ -784,9 +833,31 @@ def cell_areas(about: Json, device: torch.device) -> Tensor:
     return to_device(degrees.deg2rad().cos().clamp(min=1e-9), device)
 
 
+def following_dates(about: Json, count: int) -> Json:
+    """The description of the `count` steps that follow the last sample."""
+    if not (about.get("times") and about["times"][-1] and about.get("step")):
+        return about | {"times": [], "gaps": [], "next": None} if about else {}
+    last = about["times"][-1]
+    leads = np.arange(1, count + 2)
+    seconds = (leads * about["step"]).astype("m8[s]")
+    calendar = about.get("calendar", "standard")
+    if len(last) == len("2001-01"):
+        dates = (np.datetime64(last) + leads * round(about["step"] / MONTH)).astype(str).tolist()
+    elif calendar == "standard":
+        dates = (np.datetime64(last) + seconds).astype(str).tolist()
+    else:
+        require(importlib.util.find_spec("cftime"), f"the {calendar} calendar needs cftime")
+        num2date = importlib.import_module("cftime").num2date
+        moments = num2date(seconds.astype(int), f"seconds since {last}", calendar)
+        dates = [moment.isoformat() for moment in moments]
+    *times, following = (date[: len(last)] for date in dates)
+    return about | {"times": times, "gaps": [], "next": following}
+
+
 # Sources
 
 NUMBER = r"(?i)[-+]?[\d.,]+(e[-+]?\d+)?|nan?|#.*"  # or a spreadsheet's error, such as #N/A
+EXCEL_SEPARATOR = r'\A"?sep=."?'  # a first line that tells Excel the delimiter
 COMMENT = r"(?m)(^| )#(?!N/A|[A-Z/0]+[!?]).*"
 
 
@@ -807,12 +878,25 @@ def open_array(path: str, key: str | None = None) -> Array:
     return array
 
 
+def _has_decimal_commas(path: str, text: str) -> bool:
+    """A spreadsheet saves a lone column with no semicolon, so 0,31 could be one number or two."""
+    first, *rows = (line.strip() for line in text.strip().splitlines())
+    if not all(re.fullmatch(r"-?\d+(,\d+([eE][-+]?\d+)?)?", row) for row in rows):
+        return False
+    if re.fullmatch(r"-?\d+,\d+", first):
+        doubt = f"{path}, line 1: {first} could be two numbers, or one with a decimal comma"
+        raise InputError(f"{doubt}; add a first line that names each column")
+    return "," not in first and not re.fullmatch(NUMBER, first)
+
+
 def open_table(path: str) -> tuple[Array, list[str]]:
     """The numbers of a text table, and the names of its columns if it has a header."""
     text = expand(path).read_text("utf-8-sig", errors="replace").rstrip(",;\t\r\n ")
-    body = re.sub(COMMENT, "", text)
+    body = re.sub(COMMENT, "", re.sub(EXCEL_SEPARATOR, "", text))
     require(body.strip() and "\0" not in text, f"{path} holds no numbers; save it as UTF-8 text")
     delimiter = next((mark for mark in ";\t," if mark in body), None)
+    if delimiter == "," and _has_decimal_commas(path, text):
+        delimiter = ";"
     body = body.replace(",", ".") if delimiter == ";" else body
     lines = [line.strip(" ").rstrip(delimiter) or line.strip() for line in body.splitlines()]
     parse = functools.partial(
@@ -837,6 +921,8 @@ def open_table(path: str) -> tuple[Array, list[str]]:
     except ValueError:
         number = len(lines) - operator.length_hint(unread)
         fix = "give each row a number for each column"
+        if number == first + 1 and names and lines[first - 1]:
+            fix += f", and begin any title above the columns' names, as in line {first}, with #"
         raise InputError(
             f"cannot read {path}, line {number}: '{lines[number - 1][:60]}'; {fix}"
         ) from None
@@ -882,7 +968,8 @@ class Selection(Checked):
     layout: Literal["NX", "CX"] | None = None
 
 
-def _numbers(x: Any, where: str) -> Array:
+def as_numbers(x: Any, where: str) -> Array:
+    """An array of real numbers, with NaN where `x` is masked."""
     if isinstance(x, Tensor):
         x = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
     require(not isinstance(x, tuple | dict), f"{where} must give one array for each sample")
@@ -896,8 +983,11 @@ class Part:
 
     def __init__(self, source: Source, ndim: int, layout: str | None) -> None:
         self.array: Any = source if is_samples(source) else None
-        self.lazy = is_samples(source) and not isinstance(source, Array | Tensor)
         self.columns: list[str] = []
+        if hasattr(source, "iloc"):  # pandas indexes by label, not by row
+            self.columns = [x for x in getattr(source, "columns", ()) if isinstance(x, str)]
+            self.array = np.asarray(source)
+        self.lazy = self.array is not None and not isinstance(self.array, Array | Tensor)
         keys = source if isinstance(source, dict) else {"path": source}
         self.chosen = chosen = Selection(**keys) if self.array is None else Selection("the array")
         self.paths = matching(chosen.path) if self.array is None else [chosen.path]
@@ -919,7 +1009,7 @@ class Part:
         self.channels = list(range(self.shape[0]) if chosen.channels is None else chosen.channels)
         if not self.channels or max(self.channels) >= self.shape[0]:
             raise InputError(f"{chosen.path}: channels must be from 0 to {self.shape[0] - 1}")
-        self.description = self._describe() if self.array is None else {}
+        self.description = self._describe() if self.array is None or self.columns else {}
 
     def _open(self, file: int) -> Array:
         """A file as (N, C, *grid)."""
@@ -927,14 +1017,14 @@ class Part:
         if self.lazy:  # only its shape
             count = len(self.array) if hasattr(self.array, "__len__") else self.array.shape[0]
             require(count, "the source has no samples")
-            first = _numbers(self.array[0], path)
+            first = as_numbers(self.array[0], path)
             x = np.broadcast_to(first, (count, *first.shape))
         elif self.array is not None:
-            x = _numbers(self.array, path)
+            x = as_numbers(self.array, path)
         elif self.ndim == 1 and not path.endswith((".npy", ".npz")):
             x, self.columns = open_table(path)
         else:
-            x = _numbers(open_array(path, self.chosen.key), path)
+            x = as_numbers(open_array(path, self.chosen.key), path)
         x = np.atleast_2d(x)[..., None] if self.ndim == 1 and x.ndim < 3 else x
         if not (0 <= x.ndim - self.ndim <= 2 and x.size):
             shapes = f"{x.shape}, not (N, C, *grid) with ndim={self.ndim}"
@@ -945,7 +1035,8 @@ class Part:
     def sample(self, row: int) -> Array:
         file, position = self.rows[row].tolist()
         if self.lazy:
-            return _numbers(self.array[position], "the source").reshape(self.shape)
+            with LAZY_READS:
+                return as_numbers(self.array[position], "the source").reshape(self.shape)
         return self.stack(file)[position]
 
     def _rows_of(self, file: int) -> Array:
@@ -1164,6 +1255,37 @@ class BlockMeans(Fields):
             areas = cell_areas(self.description, x.device).flatten()[:, None]
             area = area * (areas[to_device(fine[-2], x.device)] if cells else areas)
         return (block_sums(x.nan_to_num() * area, self.factor) / block_sums(area, self.factor))[0]
+
+
+class History(Fields):
+    """For each of some `rows` of other fields, the `count` rows before it, the latest first."""
+
+    def __init__(self, steps: Fields, count: int, rows: Sequence[int]) -> None:
+        self.steps = steps
+        self.count = count
+        self.rows = rows
+        self.name = f"the history of {steps.name}"
+        self.hidden = None  # `read` leaves that to the steps
+        self.grid = steps.grid
+        self.channels = count * steps.channels
+        self.parts = steps.parts
+        self.files = steps.files
+        self.description = steps.description
+        if about := steps.description:
+            self.description = about | {"channels": about["channels"] * count}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def earlier(self, row: int) -> list[int]:
+        return [max(self.rows[row] - lag, 0) for lag in range(1, self.count + 1)]
+
+    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
+        return torch.cat([self.steps.read(each, cells, device) for each in self.earlier(row)])
+
+    def locate(self, row: int, channel: int = 0) -> str:
+        lag, own = divmod(channel, self.steps.channels)
+        return self.steps.locate(self.earlier(row)[lag], own)
 
 
 # Normalization
@@ -1510,7 +1632,18 @@ class Limits:
 
 # Checks of the data
 
-FILL_VALUES = (999, 999.9, 9999, 99999, 32767, 32768, 65535, 9.99e8)  # of either sign
+FILL_VALUES = (
+    99.99,
+    999,
+    999.9,
+    9999,
+    9999.9,
+    99999,
+    32767,
+    32768,
+    65535,
+    9.99e8,
+)  # of either sign
 HUGE_FILL_VALUES = (1e15, 1e20, 1e21, 1e30, 9.99e33, 1e34, 1e35, 1e36, 9.9692e36, 3.4028e38)
 
 
@@ -1541,8 +1674,10 @@ def report_values(norm: Normalization, fields: Fields) -> None:
             require(not missing and largest < math.inf, f"{fields.locate(row)} must be finite")
         elif np.isclose(largest, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
             raise InputError(f"{found}; mark missing values with NaN")
-        elif np.isclose(largest, FILL_VALUES, rtol=1e-7).any():
-            warn(f"{found}; if that means missing, make it NaN")
+        for upper, extreme in {False: low, True: high}.items() if not fields.is_table else ():
+            if np.isclose(abs(extreme), FILL_VALUES, rtol=1e-7).any():
+                found = locate_extreme(norm, fields, channel, upper)
+                warn(f"{found}; if that means missing, make it NaN")
         if norm.log[channel] and low + norm.epsilon[channel] <= 0:
             lowest = locate_extreme(norm, fields, channel, upper=False)
             raise InputError(f"{lowest}, which has no log; raise log_epsilon or drop the log")
@@ -1566,6 +1701,45 @@ def check_range(norm: Normalization, fields: Fields, shared: bool = False) -> No
             found = locate_extreme(other, fields, channel, upper=new_low >= low - slack)
             warn(f"{found}, but training saw {low:g} to {high:g}; {doubt}")
     return other
+
+
+def require_predictors(trained: Normalization, given: Normalization, fields: Fields) -> None:
+    """A network takes a missing channel for its mean, and its output would look as good as any."""
+    lacking = given.empty & ~given.empty.all(1, keepdim=True)
+    for channel in lacking.any(0).nonzero().flatten().tolist():
+        if not (len(trained.empty) and trained.empty[:, channel].any()):
+            where = fields.locate(int(lacking[:, channel].int().argmax()), channel)
+            cause = f"{where} has no value in channel {channel}, which training always had"
+            raise InputError(f"{cause}; fill it in, or make the whole sample NaN")
+
+
+def warn_of_leak(train: Fields, valid: Fields) -> None:
+    """A validation sample is trained on if it has the same date or row, and the same values."""
+
+    def labels(fields: Fields) -> list[object]:
+        part = fields.parts[0]
+        dates = fields.description.get("times")
+        return dates or [(os.path.realpath(part.paths[file]), row) for file, row in part.rows]
+
+    trained = {label: row for row, label in enumerate(labels(train))}
+    pairs = [(trained[label], row) for row, label in enumerate(labels(valid)) if label in trained]
+    if pairs and train.grid == valid.grid:
+        ours, theirs = pairs[len(pairs) // 2]
+        slab = train.slabs()[0]
+        if train.read(ours, slab).allclose(valid.read(theirs, slab), equal_nan=True):
+            shared = f"{len(pairs)} of the {len(valid)} samples of {valid.name} are also in"
+            warn(f"{shared} {train.name}, so the scores will flatter; keep the two apart")
+
+
+def straddling_pairs(fields: Split) -> Array:
+    """(N,): where the same files are paired by shifted rows, true for pairs that span two files."""
+    data = fields["data"].parts[0]
+    given = fields.get("input", fields["data"]).parts[0]
+    apart = data.rows[:, 0] != given.rows[:, 0]
+    apart &= data.paths == given.paths and not apart.all()  # or else each file is one step
+    if apart.any():
+        warn(f"{apart.sum()} pairs join two files of {data.chosen.path}, and are left out")
+    return apart
 
 
 def file_labels(paths: Sequence[str]) -> list[tuple[int | str, ...]]:
@@ -1687,7 +1861,9 @@ def open_split(cfg: FieldSettings, split: str, train: Split, slack: float = 0.1)
         else:
             fields[role] = Fields(key, source, cfg.ndim, train[role].channels if train else None)
         require_paired(fields["data"].parts[0], fields[role].parts[0], slack)
-    if not train:
+    if train:
+        warn_of_leak(train["data"], fields["data"])
+    else:
         data = fields["data"]
         choose_periodic(cfg, [data])
         if cfg.static is not None:
@@ -1880,13 +2056,13 @@ def normalize(cfg: FieldSettings, train: Split, saved: Checkpoint, parent: Check
     return norms
 
 
-def geography_share(fields: Fields, norm: Normalization, wraps: Wraps) -> float:
+def geography_share(fields: Fields, norm: Normalization) -> float:
     """The share of the fields' pattern, or of its fine detail, that is the same in every sample.
 
-    It is the largest of any channel, in the middle of the grid. It is 0 where maps could not help:
-    with too few samples to learn them from, or on a grid with no edges.
+    It is the largest of any channel, in the middle of the grid. It is 0 if there are too few
+    samples to learn maps from.
     """
-    if len(fields) < 100 or min(fields.grid) < 3 or all(wraps):
+    if len(fields) < 100 or min(fields.grid) < 3:
         return 0.0
     widest = {2: 64, 3: 16}[len(fields.grid)]
     cells = [np.arange(side)[max(side - widest, 0) // 2 :][:widest] for side in fields.grid]
@@ -1905,11 +2081,16 @@ def geography_share(fields: Fields, norm: Normalization, wraps: Wraps) -> float:
 
 
 def evidence_for_maps(cfg: FieldSettings, train: Split, valid: Split, norms: Norms) -> str:
-    """Why a network should learn maps of this place; or nothing, if it should not."""
+    """Why a network should learn maps of this place; or nothing, if it should not.
+
+    A grid with no edges needs none, unless it is stepped in time: a forcing may vary over it.
+    """
     data = train["data"]
     if cfg.static is not None or (valid and valid["data"].grid != data.grid):
         return ""
-    share = geography_share(data, norms["data"], cfg.wraps)
+    if all(cfg.wraps) and not isinstance(train.get("input"), History):
+        return ""
+    share = geography_share(data, norms["data"])
     if share < 0.1:
         return ""
     return f"maps of this place are learned, as {share:.0%} of its pattern is in every sample"
@@ -2089,8 +2270,8 @@ class Mixture(NamedTuple):
 class Examples:
     """A base for a script's training or validation set: its rows, their order and their context.
 
-    A sample is `window` consecutive rows, and a crop's sides are a multiple of `multiple`. The set
-    has the samples between the two fractions of `part`.
+    A sample is `window` consecutive rows that follow `history` others. A crop's sides are a
+    multiple of `multiple`. The set has the samples between the two fractions of `part`.
     """
 
     def __init__(
@@ -2100,6 +2281,7 @@ class Examples:
         norms: Norms,
         device: torch.device,
         window: int = 1,
+        history: int = 0,
         multiple: int = 1,
         part: tuple[float, float] = (0, 1),
     ) -> None:
@@ -2109,9 +2291,14 @@ class Examples:
         self.device = device
         self.window = window
         self.context = read_context(fields.get("parameters"), norms, device)
-        starts = window_starts(fields["data"], window)
-        blank = blank_rows(fields, norms)[starts[:, None] + np.arange(window)].all(1)
+        starts = window_starts(fields["data"], history + window) + history
+        unusable = blank_rows(fields, norms) | straddling_pairs(fields)
+        blank = unusable[starts[:, None] + np.arange(window)].all(1)
+        blank |= unusable[starts[:, None] - np.arange(1, history + 1)].any(1)
         rows = starts[~blank].tolist()
+        if not rows:
+            short = f"{fields['data'].name} has no file with {history + window} consecutive steps"
+            raise InputError(f"{short}; lower markov_order or history, or stack them in one file")
         self.rows = rows[math.ceil(part[0] * len(rows)) : math.ceil(part[1] * len(rows))]
         self.grid = fields["data"].grid
         size = [math.ceil(min(side, cfg.crop or side) / multiple) * multiple for side in self.grid]
@@ -2229,15 +2416,23 @@ def _writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror}; {fix}") from None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """At any moment, `path` holds all of the old content or all of the new."""
-    partial = Path(f"{path}.partial")
-    with _writing(path), partial.open("wb") as file, contextlib.ExitStack() as stack:
-        stack.callback(partial.unlink, missing_ok=True)
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-        partial.replace(path)
+def write_atomically(path: Path, content: bytes, folder: int | None = None) -> None:
+    """At any moment, `path` holds all of the old content or all of the new.
+
+    Given its `folder`'s descriptor, the file goes into that folder wherever it is by now.
+    """
+    name = str(path) if folder is None else path.name
+    partial = f"{name}.partial"
+    opener = functools.partial(os.open, mode=0o666, dir_fd=folder)
+    with _writing(path), open(partial, "wb", opener=opener) as file:
+        try:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            os.replace(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            os.unlink(partial, dir_fd=folder)
+            raise
 
 
 def _lock(file: IO[bytes], busy: str) -> None:
@@ -2276,6 +2471,10 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     config.setdefault("input_epsilon", config["log_epsilon"])
     if config["script"] == "train_fields.py":
         config |= dict.fromkeys({"linear_reach", "holdout", "channel_weight"} - config.keys(), 0)
+        config.setdefault("hold_mean", False)
+    if config["script"] == "train_score.py":
+        config.setdefault("fill_gaps", False)
+        config.setdefault("detrend", 0.0)
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
     if config["script"] == "train_consistency.py":
@@ -2341,12 +2540,13 @@ class StopRequest(contextlib.ExitStack):
 
     def note(self, number: int, _: object) -> None:
         self.signal = self.signal or signal.Signals(number).name
-        if self.marker:
+        if self.marker and number != signal.SIGTERM:  # torchrun sends that when a rank crashes too
             self.mark(self.marker)
 
-    def mark(self, path: Path) -> None:
+    def mark(self, path: Path, folder: int | None = None) -> None:
         """Tell a job script that the work is saved but unfinished, and why."""
-        path.write_text(f"{self.signal or 'max_minutes, or another rank'}\n")
+        cause = self.signal or "max_minutes, or another rank"
+        write_atomically(path, f"{cause}\n".encode(), folder)
 
 
 def read_log(content: bytes) -> list[Json]:
@@ -2407,19 +2607,31 @@ class RunFolder(contextlib.ExitStack):
         self.latest = self.path / "checkpoint.pt"
         self.best = self.path / "best.pt"
         self.metrics: IO[bytes] | None = None  # only the first rank has it
+        self.descriptor: int | None = None  # files go through it, as the folder may be renamed
         on_first_rank(self._claim)
 
     def _claim(self) -> None:
         if (config := self.path.resolve() / "config.json").exists():
             foreign = [] if {"script", "run_dir"} <= read_json(config).keys() else [config]
         else:  # a checkpoint that was copied here is checked as it is opened
-            names = ["metrics.jsonl", "best.pt", "snapshot_" + "[0-9]" * 7 + ".pt", "stopped"]
-            found = [file for name in names for file in self.path.resolve().glob(name)]
+            found = self._find("metrics.jsonl", "best.pt", SNAPSHOTS, "stopped")
             foreign = [file for file in found if file.stat().st_size and not self.latest.exists()]
         for file in foreign:
             raise InputError(f"{file} is not a run's, but would be replaced; change run_dir")
         if (self.path / "metrics.jsonl").exists():
             self._open_log("r+b")
+
+    def _find(self, *patterns: str) -> list[Path]:
+        return [file for pattern in patterns for file in self.path.resolve().glob(pattern)]
+
+    def _require_no_earlier_run(self) -> None:
+        """With no checkpoint.pt, other checkpoints may stay only if this very run wrote them."""
+        config = {k: x for k, x in self.constants["config"].items() if k not in LAUNCH_KEYS}
+        for file in self._find("best.pt", SNAPSHOTS)[:1]:
+            old = read_checkpoint(file)
+            same_settings = config == {key: old["config"].get(key) for key in config}
+            if not (same_settings and old["stamps"] == self.constants["stamps"]):
+                raise InputError(f"{file} is from an earlier run; move it, or change run_dir")
 
     def _open_log(self, mode: str) -> IO[bytes]:
         log = self.path / "metrics.jsonl"
@@ -2428,13 +2640,15 @@ class RunFolder(contextlib.ExitStack):
             self.path.mkdir(parents=True, exist_ok=True)
             self.metrics = self.enter_context(log.open(mode, buffering=0))
         _lock(self.metrics, f"another job is training in {self.path}; set run_dir")
+        self.descriptor = os.open(self.path, os.O_RDONLY)
+        self.callback(os.close, self.descriptor)
         return self.metrics
 
     def begin(self, cfg: RunSettings, program: str, train: Split, norms: Norms, step: int) -> None:
         """Write the settings, and drop what was logged after the checkpoint of `step`."""
         config = map_leaves(lambda value: None if is_samples(value) else value, cfg.values())
         self.saved_step = step
-        self.constants = {  # of every checkpoint
+        self.constants: Checkpoint = {  # of every checkpoint
             "format": FORMAT,
             "config": config,
             "program": program,
@@ -2448,8 +2662,11 @@ class RunFolder(contextlib.ExitStack):
             self.trackers = self.enter_context(Trackers(cfg.trackers, self.path, config, step))
 
     def _write_first_files(self, config: Json, step: int) -> None:
+        if not step:
+            self._require_no_earlier_run()
         metrics = self.metrics or self._open_log("x+b")
-        write_atomically(self.path / "config.json", json.dumps(config, indent=2).encode() + b"\n")
+        text = json.dumps(config, indent=2) + "\n"
+        write_atomically(self.path / "config.json", text.encode(), self.descriptor)
         (self.path / "stopped").unlink(missing_ok=True)
         old = metrics.read()
         new = "".join(json.dumps(line) + "\n" for line in read_log(old) if line["step"] <= step)
@@ -2480,15 +2697,18 @@ class RunFolder(contextlib.ExitStack):
         greys = planes.transpose(0, 1).flatten(1).byte().numpy()
         png = io.BytesIO()
         importlib.import_module("PIL.Image").fromarray(greys).save(png, "PNG")
-        (self.path / "pictures").mkdir(exist_ok=True)
-        write_atomically(self.path / f"pictures/{step:07d}.png", png.getvalue())
+        with contextlib.suppress(FileExistsError):
+            os.mkdir("pictures", dir_fd=self.descriptor)
+        pictures = os.open("pictures", os.O_RDONLY, dir_fd=self.descriptor)
+        write_atomically(self.path / f"pictures/{step:07d}.png", png.getvalue(), pictures)
+        os.close(pictures)
         self.trackers.show(step, greys)
 
     def save(self, name: str, state: Checkpoint) -> None:
         if self.metrics:
             content = io.BytesIO()  # writing to the disk itself, torch would hide an error's cause
             torch.save(self.constants | state, content)
-            write_atomically(self.path / name, content.getvalue())
+            write_atomically(self.path / name, content.getvalue(), self.descriptor)
         if name == self.latest.name:
             self.saved_step = state["step"]
 
@@ -2497,7 +2717,7 @@ class RunFolder(contextlib.ExitStack):
             dist.barrier()  # torchrun ends all ranks when one ends, so none leaves before the save
             say(f"finished at step {step}: {self.latest}")
         else:
-            on_first_rank(stop.mark, self.path / "stopped")
+            on_first_rank(stop.mark, self.path / "stopped", self.descriptor)
             say(f"stopped at step {step}; the same command resumes")
 
 
@@ -2518,12 +2738,13 @@ class Output(contextlib.ExitStack):
     def __init__(self, path: Path, shape: Sequence[int], description: Json, writer: str) -> None:
         super().__init__()
         require(path.suffix == ".npy" and not path.is_dir(), f"output {path} must be a .npy file")
-        if path.exists() and read_description(path).get("writer") != writer:
-            raise InputError(
-                f"{path} is not what {writer} wrote; remove it, or choose another output"
-            )
         self.path = path
         self.partial = Path(f"{path}.partial")
+        self.finishing = Path(f"{path}.finishing")  # it holds the note until all is in place
+        if path.exists() and not self.finishing.exists():
+            fix = "remove it, or choose another output"
+            is_own = read_description(path).get("writer") == writer
+            require(is_own, f"{path} is not what {writer} wrote; {fix}")
         self.marker = Path(f"{path}.stopped")
         self.shape = tuple(map(int, shape))
         self.description: Json = description | {"writer": writer}
@@ -2535,6 +2756,8 @@ class Output(contextlib.ExitStack):
 
     def create(self, work: bytes = b"") -> int:
         """Lock the partial file. If it holds some pieces of this very `work`, say how many."""
+        if self.finishing.exists() and self.path.exists() and not self.partial.exists():
+            self.path.replace(self.partial)  # its job was killed in `finish`
         held = 512 * self.partial.stat().st_blocks if self.partial.exists() else 0
         require_space(self.path, self.size - held)
         with _writing(self.path):
@@ -2542,9 +2765,13 @@ class Output(contextlib.ExitStack):
             self.file = os.fdopen(os.open(self.partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
         busy = f"another job is writing {self.path}; wait for it, or choose another output"
         _lock(self.enter_context(self.file), busy)
-        opened = os.fstat(self.file.fileno())  # its last owner may just have renamed it
-        require(self.partial.exists() and os.path.samestat(opened, self.partial.stat()), busy)
+        require(self._holds_partial(), busy)  # its last owner may just have renamed it
+        opened = os.fstat(self.file.fileno())
         self.marker.unlink(missing_ok=True)
+        if self.finishing.exists():
+            if opened.st_size == self.size:
+                self._put(self.size, self.finishing.read_bytes())
+            self.finishing.unlink()
         note = os.pread(self.file.fileno(), len(work) + 9, self.size)
         if work and note[8:] == work:
             say(f"resuming at {int.from_bytes(note[:8], 'little')}, in {self.partial}")
@@ -2555,6 +2782,10 @@ class Output(contextlib.ExitStack):
         self._put(0, self.header)
         self._put(self.size, bytes(8) + work)
         return 0
+
+    def _holds_partial(self) -> bool:
+        opened = os.fstat(self.file.fileno())
+        return self.partial.exists() and os.path.samestat(opened, self.partial.stat())
 
     def _put(self, position: int, content: bytes) -> None:
         with _writing(self.path):
@@ -2577,11 +2808,15 @@ class Output(contextlib.ExitStack):
     def finish(self) -> None:
         with _writing(self.path), self.file:
             os.fsync(self.file.fileno())
+            moved = f"{self.partial} has been moved or removed"
+            require(self._holds_partial(), f"{moved}; put it back, and run the same command")
+            self.file.seek(self.size)
+            write_atomically(self.finishing, self.file.read())
+            self.file.truncate(self.size)
             self.partial.replace(self.path)
-            self.file.truncate(self.size)  # the note goes last, so no moment loses the work
-            description_file(self.path).unlink(missing_ok=True)
             self.marker.unlink(missing_ok=True)
         write_description(self.path, self.description)
+        self.finishing.unlink()
         say(f"wrote {self.path} {self.shape}")
 
 
@@ -2656,6 +2891,8 @@ def open_conditions(
         if cfg.static is None or absent.any():  # or else this may be another region
             hide_unseen(given, input_norm, 1 if "input" in norms else grid[0] // given.grid[0])
         measured = check_range(input_norm, given)
+        if "input" in norms:
+            require_predictors(input_norm, measured, given)
         checksums = measured.checksums.tolist() + checksums
         input_range = range_as_output(target, input_norm, measured)
     context = read_context(table, norms, device)
@@ -2672,12 +2909,26 @@ def follow_the_globe(cfg: RunSettings, trained: Json, given: Json) -> None:
         cfg.periodic = tuple(wrap if before == now else now for wrap, before, now in axes)
 
 
+def _restore_precision(kind: Any, precision: str) -> None:
+    kind.fp32_precision = "none"  # so that it follows torch's general setting, if it did before
+    if kind.fp32_precision != precision:
+        kind.fp32_precision = precision
+
+
 @contextlib.contextmanager
 def as_a_library() -> Iterator[None]:
-    """Print nothing, and convolve as `predict` does. Both end with the block."""
+    """Print nothing, and compute as `predict` does. Both end with the block."""
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
     with contextlib.ExitStack() as stack:
         stack.callback(QUIET.reset, QUIET.set(True))
-        stack.enter_context(torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False))
+        for name, value in {"benchmark": False, "deterministic": True}.items():
+            stack.callback(setattr, cudnn, name, getattr(cudnn, name))
+            setattr(cudnn, name, value)
+        for kind in (torch.backends.cuda.matmul, cudnn.conv, mkldnn.matmul, mkldnn.conv):
+            if kind.fp32_precision in ("tf32", "bf16"):
+                stack.callback(_restore_precision, kind, kind.fp32_precision)
+                kind.fp32_precision = "ieee"
         yield
 
 
@@ -2719,6 +2970,13 @@ class Sampler:
         self.last_cuts = cuts[-1]
         self.pieces = (cfg.members or 1) * self.count * len(self.strips)
         self.batch_size = batch_size if tile >= max(self.grid) else 1
+
+    def round_size(self) -> int:
+        """The pieces that all ranks together draw before they are written."""
+        return self.batch_size * count_ranks()
+
+    def resume(self, partial: Path, done: int) -> None:
+        """For a sampler whose pieces depend on earlier ones: `done` of them are in this file."""
 
     def seed(self, sample: int) -> int:
         """For the noise of a sample, counted through all members. Other inputs get other noise."""
@@ -2779,7 +3037,8 @@ class Sampler:
         with output, stop:
             stop.listen()
             done = on_first_rank(output.create, repr(work).encode())
-            rounds = range(done, self.pieces, self.batch_size * count_ranks())
+            self.resume(output.partial, done)
+            rounds = range(done, self.pieces, self.round_size())
             stops = [False] * count_ranks()
             for start in progress_bar("predicting", rounds):
                 if any(stops):

@@ -45,21 +45,24 @@ case $name in
   test) install requirements-dev.txt && exec "$python" -m pytest "$@" ;;
 esac
 
+batch_job= # set under sbatch and salloc, but not inside a step that the user has launched
+[[ -n ${SLURM_STEP_ID:-} ]] || batch_job=${SLURM_JOB_ID:-}
+
 # What the script will do with these arguments. The fields end with NUL, so any name stays one field.
 read_plan() {
-  local field
-  for field in script run_dir output members ranks demo scored unpaired scoring; do
+  local field launcher=()
+  # Inside salloc this shell may be on a login node, which has other GPUs than the job.
+  [[ -z $batch_job || -n ${SLURMD_NODENAME:-} ]] || launcher=(srun --nodes=1 --ntasks=1)
+  for field in script run_dir output members ranks demo scored unpaired stepped scoring; do
     IFS= read -rd '' "${field?}" || exit 2
-  done < <("$python" tools/plan.py "$name" "$@")
+  done < <(${launcher[@]+"${launcher[@]}"} "$python" tools/plan.py "$name" "$@")
 }
-declare script run_dir output members ranks demo scored unpaired scoring
+declare script run_dir output members ranks demo scored unpaired stepped scoring
 read_plan "$@"
 
 torchrun=("$python" -m torch.distributed.run "--nproc_per_node=${NPROC:-$ranks}"
   "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
-batch_job=
-if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then
-  batch_job=$SLURM_JOB_ID
+if [[ -n $batch_job ]]; then
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
   first=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110} # time to save
@@ -117,6 +120,8 @@ if ((!scored)); then
   echo "With no valid_data there is nothing to score. Next: python $script predict --help"
   exit
 fi
+
+((!stepped)) || exec "$python" tools/leads.py "$run_dir"
 
 if ! "$python" tools/holdout.py "$run_dir"; then
   ((unpaired)) || exit 2 # two sensors need not have a truth to score by

@@ -103,6 +103,7 @@ SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_ke
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
+PASSES_WITH_GRADIENTS = 3  # for each sample: the consistency term, and two members for the CRPS
 SAMPLER_COPIES = 8  # of the fields, that the sampler holds at once
 SPECTRUM_SAMPLES = 256  # of the training data or the input, that give its spectrum
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
@@ -311,6 +312,18 @@ def pad_to_stride(x: Tensor, stride: int, wraps: Wraps) -> tuple[Tensor, tuple[s
             x = x.index_select(axis, cells % side if wrap else cells.clamp(max=side - 1))
             inside[axis] = slice(margin, margin + side)
     return x, tuple(inside)
+
+
+def count_activations(cfg: Settings, sides: Sequence[int], channels: int) -> float:
+    """The values that training holds for a sample of so many `channels`, which is padded."""
+    stride = cfg.patch * 2 ** (len(cfg.widths) - 1)
+    cells = 1
+    for side, wrap in zip(sides, cfg.wraps, strict=True):
+        extra = -side % stride
+        cells *= side + extra + (2 * stride if extra and wrap else 0)
+    levels = sum(width / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    copies = 10 + 2 * cfg.blocks if cfg.activation_checkpointing else 4 + 12 * cfg.blocks
+    return cells * (copies * levels / cfg.patch**cfg.ndim + 12 * channels)
 
 
 class ConsistencyModel(nn.Module):
@@ -840,23 +853,24 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         momentum = group["betas"][0]
-        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        by_shape: dict[torch.Size, list[Tensor]] = collections.defaultdict(list)
         for weight in self.hidden:
             if weight.grad is not None:
                 if not self.state[weight]:
                     self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
-                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
-                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
-                weight.grad = None  # so that AdamW passes it by
-        for pairs in by_shape.values():
-            weights, nesterov_directions = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(
-                max(updates.shape[1:])
-            )  # for an RMS of 0.2, as AdamW's steps have
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():  # kernels of one shape go in one batch
+            grads = [cast(Tensor, weight.grad) for weight in weights]
+            averages = [self.state[weight]["exp_avg"] for weight in weights]
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+            nesterov_directions = torch.stack(torch._foreach_lerp(grads, averages, momentum))
+            updates = orthogonalize(nesterov_directions.flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))  # an RMS of 0.2, as AdamW's steps have
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            steps = updates.view_as(nesterov_directions).unbind()
+            torch._foreach_sub_(weights, steps, alpha=group["lr"] * size)
+        for weight in self.hidden:
+            weight.grad = None  # so that AdamW passes it by
         super().step()
 
 
@@ -870,6 +884,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+class WeightAverage(ExponentialMovingAverage):
+    """torch-ema's state and arithmetic, in three calls rather than three for each weight."""
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.num_updates += 1
+        decay = min(self.decay, (1 + self.num_updates) / (10 + self.num_updates))
+        changes = torch._foreach_sub(self.shadow_params, self._get_parameters(None))
+        torch._foreach_mul_(changes, 1 - decay)
+        torch._foreach_sub_(self.shadow_params, changes)
 
 
 def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
@@ -1070,13 +1096,12 @@ class Trainer:
         self.optimizer = make_optimizer(cfg, model)
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
-        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.ema = WeightAverage(model.parameters(), cfg.ema_decay)
         self.names = [name for name, _ in model.named_parameters()]
         self.progress = common.restore(Progress, saved)
         if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            self.optimizer.load_state_dict(
-                self.optimizer.state_dict() | {"state": saved["optimizer"]}
-            )
+            state = self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            self.optimizer.load_state_dict(state)
             self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
             self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
             self.ema.num_updates = saved["ema_updates"]
@@ -1176,7 +1201,11 @@ def build_trainer(
     """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
     with torch.device("meta"):  # count the weights before any is allocated
         empty = ConsistencyModel(cfg, train_set.norms)
-    common.require_memory_to_train(cfg, [empty], train_set.batch(0, [0]).x.nbytes)
+    sides = train_set.shuffler.size
+    channels = empty.unet.stem.in_features // cfg.patch**cfg.ndim
+    activations = PASSES_WITH_GRADIENTS * count_activations(cfg, sides, channels)
+    activations *= compute_dtype(cfg, job.device).itemsize
+    common.fit_into_memory(cfg, [empty], channels * math.prod(sides), activations, job.device)
     torch.manual_seed(cfg.seed)
     model = ConsistencyModel(cfg, train_set.norms).to(job.device)
     if cfg.tile:
@@ -1537,7 +1566,7 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Consistency
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> ConsistencyModel:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(SCRIPT.load_checkpoint(path), device)
+    return averaged_model(SCRIPT.load_trained(path), device)
 
 
 def generate(model: ConsistencyModel, x: Values | None = None, **keys: object) -> Values:
@@ -1549,7 +1578,7 @@ def generate(model: ConsistencyModel, x: Values | None = None, **keys: object) -
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction to `output`, or resume it."""
     stop = common.StopRequest(cfg.max_minutes)
-    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
+    saved = SCRIPT.load_trained(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
     cfg = SCRIPT.predict_settings(cfg, model.cfg)
     arithmetic = (job.device.type, compute_dtype(cfg, job.device))

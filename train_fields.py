@@ -1,9 +1,10 @@
-"""Map cheap fields to expensive ones, or coarse ones to fine, on boxes of any size.
+"""Map cheap fields to expensive ones, coarse ones to fine, or the last steps to the next.
 
     python tools/demo_data.py
     torchrun --nproc_per_node=4 train_fields.py
     python train_fields.py predict input=data/demo/cosmo/valid_zeldovich.npy tile=64
     python train_fields.py --experiment fields_superres
+    python train_fields.py --experiment fields_flow
 
 A V-Net learns the target from the input, on crops that carry just the margin it needs (Jamieson et
 al., arXiv 2206.04594). For super-resolution it sees the interpolated input and noise, and learns an
@@ -58,11 +59,12 @@ class Settings(common.PairSettings):
 
     # Data
     train_input: Source | None = None  # what train_data is predicted from; null: its block means
+    history: ZeroTo1024 = 0  # the rows are steps in time: learn each from so many before it
     factor: OneTo1024 = 1  # cells of the target along each side of a cell of the input
     alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
     crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
     mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
-    input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
+    input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
 
     # Model
     widths: Widths = AUTO  # channels at each level of the V-Net
@@ -73,6 +75,7 @@ class Settings(common.PairSettings):
     noise_channels: ZeroTo1024 | None = AUTO  # of white noise, which makes an ensemble; 0 for none
     noise_numbers: ZeroTo1024 = AUTO  # random numbers that each modulate a whole sample
     conserve: bool = AUTO  # give each block of the output its coarse mean; needs no train_input
+    hold_mean: bool | tuple[bool, ...] = AUTO  # with history: channels that keep their domain mean
     linear_path: bool = AUTO  # a regression on the input is the first guess, and carries any trend
     linear_reach: ZeroTo1024 = AUTO  # input cells that it sees on each side; 0 is the whole input
     holdout: Decay = AUTO  # share of the training rows that only weigh the network and its spread
@@ -105,21 +108,34 @@ class Settings(common.PairSettings):
     activation_checkpointing: bool = False  # compute each block twice, to save memory
 
     # Prediction
-    tile: Count | None = 64  # side of the output's tiles; null is whole fields
+    length: Count = 16  # with history: steps to go forward from the last rows of input
+    tile: Count | None = AUTO  # side of the output's tiles; null is whole fields; auto: what fits
     script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
 
     @property
     def noisy(self) -> bool:
         if self.noise_channels in (None, AUTO):
-            return self.factor > 1
+            return self.factor > 1 or self.history > 0
         return bool(self.noise_channels)
+
+    @property
+    def encodings(self) -> common.Encodings:
+        """With `history`, each of the input's steps is encoded as the data is."""
+        if not self.history:
+            return super().encodings
+
+        def repeated(value: T) -> T:
+            return cast(T, value * self.history) if isinstance(value, tuple) else value
+
+        own = (repeated(self.transform), repeated(self.log_epsilon), self.input_vectors or ())
+        return super().encodings | {"input": own}
 
 
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = [*common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS]
 MODEL_KEYS += ["factor", "alignment", "residual", "conserve", "linear_path", "linear_reach"]
 MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "noise_channels", "noise_numbers"]
-MODEL_KEYS += ["channel_weight"]
+MODEL_KEYS += ["channel_weight", "history"]
 DISCRIMINATOR_KEYS = ("adversarial", "adv_widths", "adv_conditional")
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
 SCRIPT = common.Script(
@@ -142,6 +158,8 @@ GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, ar
 FOLDS = 5  # of the training data, for the linear path
 RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
 FITTED_ROWS = 4096  # the most to which it is fitted
+RUNAWAY = 2.5  # a forecast stops this many widths of the data's range from that range's middle
+MOST_TILE_BYTES = 2**31  # larger tiles are no faster, and a stop must wait for a whole strip
 BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
 FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
 CRPS_WEIGHTS = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}
@@ -295,6 +313,15 @@ def margin(cfg: Settings) -> int:
     for _ in cfg.widths[1:]:  # the encoder, from the bottom up
         cells = 2 * cells + reach
     return cells * cfg.patch
+
+
+def count_activations(cfg: Settings, cells: int, channels: int, training: bool) -> float:
+    """The values that the network holds for one sample of so many `cells`."""
+    levels = sum(width / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    copies = 14  # within one block
+    if training:
+        copies += (2 if cfg.activation_checkpointing else 24) * cfg.blocks
+    return cells * (copies * levels / cfg.patch**cfg.ndim + 24 * channels)
 
 
 def to_patches(x: Tensor, patch: int) -> Tensor:
@@ -1207,23 +1234,24 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         momentum = group["betas"][0]
-        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        by_shape: dict[torch.Size, list[Tensor]] = collections.defaultdict(list)
         for weight in self.hidden:
             if weight.grad is not None:
                 if not self.state[weight]:
                     self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
-                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
-                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
-                weight.grad = None  # so that AdamW passes it by
-        for pairs in by_shape.values():
-            weights, nesterov_directions = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(
-                max(updates.shape[1:])
-            )  # for an RMS of 0.2, as AdamW's steps have
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():  # kernels of one shape go in one batch
+            grads = [cast(Tensor, weight.grad) for weight in weights]
+            averages = [self.state[weight]["exp_avg"] for weight in weights]
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+            nesterov_directions = torch.stack(torch._foreach_lerp(grads, averages, momentum))
+            updates = orthogonalize(nesterov_directions.flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))  # an RMS of 0.2, as AdamW's steps have
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            steps = updates.view_as(nesterov_directions).unbind()
+            torch._foreach_sub_(weights, steps, alpha=group["lr"] * size)
+        for weight in self.hidden:
+            weight.grad = None  # so that AdamW passes it by
         super().step()
 
 
@@ -1237,6 +1265,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+class WeightAverage(ExponentialMovingAverage):
+    """torch-ema's state and arithmetic, in three calls rather than three for each weight."""
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.num_updates += 1
+        decay = min(self.decay, (1 + self.num_updates) / (10 + self.num_updates))
+        changes = torch._foreach_sub(self.shadow_params, self._get_parameters(None))
+        torch._foreach_mul_(changes, 1 - decay)
+        torch._foreach_sub_(self.shadow_params, changes)
 
 
 def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
@@ -1471,13 +1511,12 @@ class Trainer:
         self.adversary: Discriminator | None = None  # the discriminator, once it has joined
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
-        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.ema = WeightAverage(model.parameters(), cfg.ema_decay)
         self.names = [name for name, _ in model.named_parameters()]
         self.progress = common.restore(Progress, saved)
         if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            self.optimizer.load_state_dict(
-                self.optimizer.state_dict() | {"state": saved["optimizer"]}
-            )
+            state = self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            self.optimizer.load_state_dict(state)
             self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
             self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
             self.ema.num_updates = saved["ema_updates"]
@@ -1601,7 +1640,12 @@ def build_trainer(
     kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
     with torch.device("meta"):  # count the weights before any is allocated
         empty = [kind(cfg, train_set.norms) for kind in kinds]
-    common.require_memory_to_train(cfg, empty, train_set.batch(0, [0]).x.nbytes)
+    axes = zip(train_set.shuffler.size, train_set.shuffler.wraps, strict=True)
+    cells = math.prod(side if wrap else side + margin(cfg) for side, wrap in axes)  # in mid-network
+    channels = sum(count_channels(train_set.norms, role) for role in ("data", "input"))
+    activations = (1 + cfg.noisy) * count_activations(cfg, cells, channels, training=True)
+    activations *= compute_dtype(cfg, job.device).itemsize
+    common.fit_into_memory(cfg, empty, channels * cells, activations, job.device)
     torch.manual_seed(cfg.seed)
     model = Emulator(cfg, train_set.norms).to(job.device)
     discriminator = Discriminator(cfg, train_set.norms).to(job.device) if cfg.adversarial else None
@@ -1629,13 +1673,14 @@ def build_trainer(
     say(f"stride {stride(cfg)}, margin {margin(cfg)}, crops of {train_set.shuffler.size}")
     if cfg.factor > 1:
         say(f"alignment={cfg.alignment}: each coarse point is at the {cfg.alignment} of its block")
+    fitted_trends = None
+    if parent and "parameters" in train_set.norms:
+        fitted_trends = model.inherit_trends(train_set, averaged_model(parent, "cpu"))
     trainer = Trainer(cfg, job, model, discriminator, saved)
+    if parent:
+        trainer.progress.fitted_trends = fitted_trends
     if cfg.holdout or (model.noises and train_set.norms["data"].is_dry.any()):
         trainer.correction_set = train_set.held_out or train_set
-    if parent and "parameters" in train_set.norms:
-        trainer.progress.fitted_trends = model.inherit_trends(
-            train_set, averaged_model(parent, "cpu")
-        )
     return trainer
 
 
@@ -1780,7 +1825,7 @@ class Examples(common.Examples):
         part: tuple[float, float] = (0, 1),
     ) -> None:
         multiple = math.lcm(stride(cfg), cfg.factor)
-        super().__init__(cfg, fields, norms, device, multiple=multiple, part=part)
+        super().__init__(cfg, fields, norms, device, 1, cfg.history, multiple, part)
         self.held_out: Examples | None = None  # the rows that `holdout` keeps from the network
         self.training = training
         self.regression: Regression | None = None
@@ -2005,9 +2050,47 @@ def choose_network(cfg: Settings, data: Fields) -> float:
     return kernels * cfg.blocks * squares * (3 / cfg.patch) ** cfg.ndim
 
 
+def measure_changes(data: Fields, norm: Normalization) -> tuple[Tensor, Tensor]:
+    """(C,) each: the typical change in a step, normalized; and whether the domain mean is fixed.
+
+    It is fixed if no step changes it by 1% of what independent changes of the cells would.
+    """
+    area = common.cell_areas(data.description, torch.device("cpu")).expand(data.grid)
+    steps = []
+    for row in common.progress_bar("reading the steps", common.window_starts(data, 2).tolist()):
+        before = data.read(row)
+        after = data.read(row + 1)
+        weights = (area * ~(after - before).isnan()).flatten(1)
+        change = (after - before).nan_to_num().flatten(1) * weights
+        normalized = (norm.encode(after) - norm.encode(before)).flatten(1).square().nanmean(1)
+        steps.append(torch.stack([change.sum(1).abs(), change.norm(dim=1), normalized]))
+    require(steps, f"{data.name} has no file with two consecutive steps; stack them in one file")
+    drifts, chances, squares = torch.stack(steps).unbind(1)
+    return squares.nanmean(0).sqrt(), drifts.amax(0) < 0.01 * chances.mean(0)
+
+
+def choose_stepping(cfg: Settings, data: Fields, norm: Normalization) -> None:
+    """What keeps a long run stable."""
+    if AUTO in (cfg.input_noise, cfg.hold_mean):
+        changes, fixed = measure_changes(data, norm)
+        # A network that has seen noisy inputs damps its own errors. It must not drown a step.
+        smallest = min(changes[changes > 0].tolist(), default=0.0)
+        cfg.choose("input_noise", float(f"{min(0.1 * smallest, 0.02):.2g}"))
+        evidence = "no step changes those channels' domain means" if fixed.any() else ""
+        cfg.choose("hold_mean", tuple(fixed.tolist()) if fixed.any() else False, evidence)
+    common.one_each(cfg.hold_mean, data.channels, "hold_mean", "one for each channel")
+    cfg.choose("noise_channels", 1, "the next step is uncertain")
+    cfg.choose("linear_path", False)
+    cfg.choose("blocks", 2)
+
+
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
     choose_maps(cfg, train, valid, norms, 4 if cfg.factor > 1 else 8)
+    if cfg.history:
+        choose_stepping(cfg, data, norms["data"])
+    cfg.choose("input_noise", 0.0)
+    cfg.choose("hold_mean", False)
     coarsened = isinstance(train["input"], common.BlockMeans)
     if coarsened:
         cfg.choose("conserve", True, "the input is the target's block means")
@@ -2027,7 +2110,12 @@ def open_pairs(cfg: Settings, split: str, train: Split) -> Split:
     slack = 0.6 if cfg.alignment == "corner" else 0.1  # in cells, between the two grids' edges
     fields = common.open_split(cfg, split, train, slack)
     if fields:
-        if "input" not in fields:
+        if cfg.history:
+            steps = fields["data"]
+            fields["input"] = common.History(steps, cfg.history, range(len(steps)))
+            shifts = range(0, fields["input"].channels, steps.channels)
+            cfg.input_vectors = tuple(tuple(c + n for c in v) for n in shifts for v in cfg.vectors)
+        elif "input" not in fields:
             fields["input"] = common.BlockMeans(fields["data"], cfg.factor)
         common.require_refines(fields["data"], fields["input"], cfg.factor)
     return fields
@@ -2039,7 +2127,12 @@ def load_data(
     """Read the data, and settle the keys that are "auto"."""
     coarsened = cfg.train_input is None and cfg.factor > 1 and cfg.alignment == "centre"
     require(coarsened or cfg.conserve is not True, "conserve needs a factor, and train_input=null")
-    require(coarsened or cfg.train_input is not None, "train_input is not set; give it a file")
+    if cfg.history:
+        require(
+            cfg.train_input is None and cfg.factor == 1, "history takes no train_input or factor"
+        )
+    elif not coarsened:
+        require(cfg.train_input is not None, "train_input is not set; give it a file, or history")
     train = open_pairs(cfg, "train", {})
     valid = open_pairs(cfg, "valid", train)
     require(valid or cfg.schedule != "plateau", "schedule=plateau needs valid_data and valid_input")
@@ -2062,9 +2155,8 @@ def load_data(
         )
     valid_set = None
     if valid:
-        valid_set = Examples(
-            cfg, valid, common.check_validation(valid, norms), device, training=False
-        )
+        valid_norms = common.check_validation(valid, norms)
+        valid_set = Examples(cfg, valid, valid_norms, device, training=False)
     if cfg.linear_path:
         add_linear_path(train_set, valid_set, saved or parent)
     return train_set, valid_set
@@ -2076,12 +2168,10 @@ def load_data(
 class TensorFields(Fields):
     """Fields that are read from a tensor, so that gradients reach it."""
 
-    def __init__(self, checked: Fields, x: Tensor) -> None:
-        self.channels = checked.channels
-        self.grid = checked.grid
-        self.x = x.reshape(checked.shape)
-        if checked.hidden is not None:
-            self.x = self.x.masked_fill(to_device(checked.hidden, x.device), math.nan)
+    def __init__(self, x: Tensor, hidden: Array | None = None) -> None:
+        self.channels = x.shape[1]
+        self.grid = tuple(x.shape[2:])
+        self.x = x if hidden is None else x.masked_fill(to_device(hidden, x.device), math.nan)
 
     def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
         x = self.x[row].to(device, torch.float64)
@@ -2118,6 +2208,18 @@ def cut_out(x: Tensor, tile: list[range]) -> Tensor:
     return x
 
 
+def largest_tile(cfg: Settings, model: Emulator, grid: Sequence[int]) -> int:
+    """The longest side, halved until a tile fits. Larger tiles spend less on their margins."""
+    budget = min(common.device_memory(model.gain.device) / 4, MOST_TILE_BYTES)
+    tile = max(grid)
+    while tile > stride(cfg):
+        cells = math.prod(min(side, tile) + 2 * model.margin for side in grid)
+        if 4 * count_activations(cfg, cells, model.inputs, training=False) < budget:
+            break
+        tile = math.ceil(tile / 2)
+    return tile
+
+
 class Sampler(common.Sampler):
     """Members for each field of the input, in strips of tiles."""
 
@@ -2134,9 +2236,10 @@ class Sampler(common.Sampler):
         with torch._C._DisableFuncTorch():  # the checks read values, which torch.func hides
             if not isinstance(cfg.input, Array | Tensor):  # `generate` may be called very often
                 model.check_tiles(cfg.tile)
-            given = Fields("input", plain_values(cfg.input), cfg.ndim, norms["input"].channels)
+            given = self.open_input(cfg, plain_values(cfg.input))
             grid = tuple(side * cfg.factor for side in given.grid)
-            shape = (len(given), *grid)
+            count = cfg.length if cfg.history else len(given)
+            shape = (count, *grid)
             cfg = copy.copy(cfg)
             parameters = cfg.parameters
             cfg.parameters = plain_values(parameters)
@@ -2144,10 +2247,12 @@ class Sampler(common.Sampler):
             self.context, self.absent, checksums, self.limits = common.open_conditions(
                 cfg, model.cfg, norms, given, shape, tied_by, self.device
             )
-        self.input = TensorFields(given, cfg.input) if isinstance(cfg.input, Tensor) else given
+        self.input = given
+        if isinstance(cfg.input, Tensor) and not cfg.history:
+            self.input = TensorFields(cfg.input.reshape(given.shape), given.hidden)
         if isinstance(parameters, Tensor):  # read again, so that gradients reach them
             table = parameters.reshape(-1, norms["parameters"].channels, 1).to(self.device)
-            table = norms["parameters"].encode(table)[..., 0].expand(len(given), -1)
+            table = norms["parameters"].encode(table)[..., 0].expand(count, -1)
             self.context = self.context._replace(parameters=table)
 
         if model.correction:
@@ -2156,6 +2261,8 @@ class Sampler(common.Sampler):
 
         # Tiles start at multiples of the stride, so that each sees its cells as the whole box does.
         unit = math.lcm(stride(cfg), cfg.factor if cfg.conserve else 1)
+        if cfg.tile == AUTO:
+            cfg.tile = largest_tile(cfg, model, grid)
         tile = math.ceil((cfg.tile or max(grid)) / unit) * unit
         batch_size = cfg.micro_batch or max(BATCH_CELLS // math.prod(grid), 1)
         super().__init__(cfg, norms["data"], shape, given.description, checksums, batch_size, tile)
@@ -2163,6 +2270,9 @@ class Sampler(common.Sampler):
             self.description.pop("corners", None)
             self.description["alignment"] = "corner"
         self.areas = common.cell_areas(self.description, self.device).expand(grid)
+
+    def open_input(self, cfg: Settings, source: Source) -> Fields:
+        return Fields("input", source, cfg.ndim, self.model.norms["input"].channels)
 
     def draw_tile(self, rows: list[int], seeds: list[int], tile: list[range]) -> Tensor:
         """(rows, C, *sides) in physical units, as the whole box would give them."""
@@ -2220,6 +2330,110 @@ class Sampler(common.Sampler):
         return self.limits.apply(x, area, factor), known
 
 
+class Forecaster(Sampler):
+    """Steps each member forward from the input's last rows. A piece is one step of one member."""
+
+    def __init__(self, cfg: Settings, model: Emulator) -> None:
+        super().__init__(cfg, model)
+        history = cast(common.History, self.input)
+        steps = history.steps
+        if isinstance(cfg.input, Tensor):  # read again, so that gradients reach it
+            steps = TensorFields(cfg.input.reshape(steps.shape))
+        rows = history.earlier(0)
+        self.start = torch.cat([steps.read(row, device=self.device) for row in rows]).float()
+        if history.hidden is not None:
+            self.start = self.start.masked_fill(to_device(history.hidden, self.device), math.nan)
+        self.states: dict[int, Tensor] = {}  # each member's last steps, the latest first
+        self.written: Path | None = None
+        self.schedule = self.context  # with the parameters of every step
+        self.members = cfg.members or 1
+        self.pieces = self.members * cfg.length
+        self.description["forecast"] = True
+
+        norm = model.norms["data"]
+        held = common.one_each(cfg.hold_mean, norm.channels, "hold_mean", "one for each channel")
+        self.held = to_device(held, self.device).view_as(norm.log)
+        first = norm.encode(self.start[: norm.channels].detach()).nan_to_num().flatten(1)
+        trained = cast_like(norm.encode(norm.extremes).flatten(1), first)
+        low = trained[0].minimum(first.amin(1))
+        high = trained[1].maximum(first.amax(1))
+        self.centre = ((low + high) / 2).view_as(norm.mean)
+        self.reach = (RUNAWAY * (high - low)).view_as(norm.mean)
+
+    def open_input(self, cfg: Settings, source: Source) -> Fields:
+        steps = Fields("input", source, cfg.ndim, self.model.norms["data"].channels)
+        if len(steps) - cfg.history not in common.window_starts(steps, cfg.history):
+            raise InputError(f"input must end with {cfg.history} consecutive steps of one file")
+        history = common.History(steps, cfg.history, [len(steps)])
+        history.description = common.following_dates(history.description, cfg.length)
+        return history
+
+    def round_size(self) -> int:
+        return self.members  # so each rank has the same members at every step
+
+    def resume(self, partial: Path, done: int) -> None:
+        self.written = partial
+
+    def state(self, member: int, step: int) -> Tensor:
+        """(history * C, *grid). After a resume it is read from the output."""
+        if member in self.states or not step:
+            return self.states.get(member, self.start)
+        written = common.open_array(str(self.written))
+        own = written[member] if self.cfg.members else written
+        latest = np.concatenate(own[:step][::-1][: self.cfg.history])
+        return torch.cat([to_device(latest, self.device), self.start])[: len(self.start)]
+
+    def hold_means(self, x: Tensor, before: Tensor) -> Tensor:
+        """Restore the domain means, by a shift or, to stay within a bound, by scaling about it."""
+        known = ~x.isnan()
+        area = self.areas * known
+        side = max(self.grid)
+        x = x.where(known, 0)
+        actual = block_means(x, area, side)
+        wanted = block_means(before.where(known, 0).nan_to_num(), area, side)
+        low = self.limits.low
+        high = self.limits.high.where(~cast_like(self.model.norms["data"].log, x), math.inf)
+        bound = high.where(high.isfinite() & ((wanted > actual) | low.isinf()), low)
+        pivot = bound.where(bound.isfinite(), 0)
+        scaled = pivot + (x - pivot) * divide(wanted - pivot, actual - pivot)
+        fixed = scaled.where(bound.isfinite(), x + wanted - actual)
+        return fixed.where(self.held, x).float().where(known, math.nan)
+
+    def advance(self, members: list[int], step: int) -> Tensor:
+        """(members, C, *grid): their next step."""
+        norm = self.model.norms["data"]
+        states = torch.stack([self.state(member, step) for member in members])
+        self.input = TensorFields(states)
+        self.context = self.schedule.select([step] * len(members))
+        rows = list(range(len(members)))
+        seeds = [self.seed(step << 32 | member) for member in members]
+        x = states.new_empty(len(members), norm.channels, *self.grid)
+        for across, last in itertools.product(self.strips, self.last_cuts):
+            tile = [*across, last]
+            cut_out(x, tile).copy_(self.draw_tile(rows, seeds, tile))
+        if self.cfg.hold_mean:
+            x = self.hold_means(x, self.start[: norm.channels].expand_as(x))
+        if ((norm.encode(x) - self.centre).abs() > self.reach).any():
+            kept = f"the steps before it are in {self.written}" if self.written else "lower length"
+            cause = f"the forecast has left the physical range at step {step + 1}"
+            raise InputError(f"{cause}; {kept}. Train for longer, or with more input_noise")
+        for member, latest, earlier in zip(members, x, states, strict=True):
+            self.states[member] = torch.cat([latest, earlier])[: len(earlier)]
+        return x
+
+    def draw(self, pieces: range) -> Iterator[common.Block]:
+        for step, own in itertools.groupby(pieces, lambda piece: piece // self.members):
+            members = [piece % self.members for piece in own]
+            for first in range(0, len(members), self.batch_size):
+                batch = members[first : first + self.batch_size]
+                for member, x in zip(batch, self.advance(batch, step), strict=True):
+                    yield member * self.count + step, x, [0] * x.ndim
+
+
+def make_sampler(cfg: Settings, model: Emulator) -> Sampler:
+    return Forecaster(cfg, model) if cfg.history else Sampler(cfg, model)
+
+
 def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
     with torch.random.fork_rng(devices=[]):
         model = Emulator(common.restore(Settings, saved["config"]), common.norms_in(saved))
@@ -2231,23 +2445,23 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Emulator:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Emulator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(SCRIPT.load_checkpoint(path), device)
+    return averaged_model(SCRIPT.load_trained(path), device)
 
 
 def generate(model: Emulator, x: Values | None = None, **keys: object) -> Values:
     """What `predict` writes for the input `x`, (N, C, *grid) in physical units, and these keys."""
     with common.as_a_library():
-        return Sampler(SCRIPT.generate_settings(x, keys, model.cfg), model).collect(like=x)
+        return make_sampler(SCRIPT.generate_settings(x, keys, model.cfg), model).collect(like=x)
 
 
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction to `output`, or resume it."""
     stop = common.StopRequest(cfg.max_minutes)
-    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
+    saved = SCRIPT.load_trained(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
     cfg = SCRIPT.predict_settings(cfg, model.cfg)
     arithmetic = (job.device.type, compute_dtype(cfg, job.device))
-    Sampler(cfg, model).write(SCRIPT, saved, arithmetic, stop)
+    make_sampler(cfg, model).write(SCRIPT, saved, arithmetic, stop)
 
 
 def main() -> None:

@@ -821,23 +821,24 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         momentum = group["betas"][0]
-        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        by_shape: dict[torch.Size, list[Tensor]] = collections.defaultdict(list)
         for weight in self.hidden:
             if weight.grad is not None:
                 if not self.state[weight]:
                     self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
-                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
-                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
-                weight.grad = None  # so that AdamW passes it by
-        for pairs in by_shape.values():
-            weights, nesterov_directions = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(
-                max(updates.shape[1:])
-            )  # for an RMS of 0.2, as AdamW's steps have
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():  # kernels of one shape go in one batch
+            grads = [cast(Tensor, weight.grad) for weight in weights]
+            averages = [self.state[weight]["exp_avg"] for weight in weights]
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+            nesterov_directions = torch.stack(torch._foreach_lerp(grads, averages, momentum))
+            updates = orthogonalize(nesterov_directions.flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))  # an RMS of 0.2, as AdamW's steps have
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            steps = updates.view_as(nesterov_directions).unbind()
+            torch._foreach_sub_(weights, steps, alpha=group["lr"] * size)
+        for weight in self.hidden:
+            weight.grad = None  # so that AdamW passes it by
         super().step()
 
 
@@ -851,6 +852,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+class WeightAverage(ExponentialMovingAverage):
+    """torch-ema's state and arithmetic, in three calls rather than three for each weight."""
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.num_updates += 1
+        decay = min(self.decay, (1 + self.num_updates) / (10 + self.num_updates))
+        changes = torch._foreach_sub(self.shadow_params, self._get_parameters(None))
+        torch._foreach_mul_(changes, 1 - decay)
+        torch._foreach_sub_(self.shadow_params, changes)
 
 
 def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
@@ -1058,13 +1071,12 @@ class Trainer:
         self.optimizer = make_optimizer(cfg, model, discriminator)
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
-        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.ema = WeightAverage(model.parameters(), cfg.ema_decay)
         self.names = [name for name, _ in model.named_parameters()]
         self.progress = common.restore(Progress, saved)
         if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            self.optimizer.load_state_dict(
-                self.optimizer.state_dict() | {"state": saved["optimizer"]}
-            )
+            state = self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            self.optimizer.load_state_dict(state)
             self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
             self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
             self.ema.num_updates = saved["ema_updates"]
@@ -1164,6 +1176,14 @@ class Trainer:
         say(f"{'resuming' if step else 'starting'} at step {step} of {step + len(steps)}")
 
 
+def count_activations(cfg: Settings, scenes: Sequence[Tensor]) -> float:
+    """The values that training holds for one scene of each sensor."""
+    cells = sum(x[..., 0].numel() for x in scenes)
+    passes = 4 * len(scenes)  # through a coder: each scene goes to every sensor and back
+    blocks = len(cfg.widths) + cfg.shared_blocks
+    return cells * passes * 6 * (1 + blocks) * max(cfg.widths)
+
+
 def build_trainer(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Trainer:
@@ -1171,7 +1191,11 @@ def build_trainer(
     bands = train_set.bands
     with torch.device("meta"):  # count the weights before any is allocated
         empty = [Translator(cfg, bands, {}), Discriminators(cfg, bands)]
-    common.require_memory_to_train(cfg, empty, sum(x.nbytes for x in train_set.batch(0, [0]).x))
+    scenes = train_set.batch(0, [0]).x
+    sample = sum(x.numel() for x in scenes)
+    activations = count_activations(cfg, scenes)
+    activations *= compute_dtype(cfg, job.device).itemsize
+    common.fit_into_memory(cfg, empty, sample, activations, job.device)
     torch.manual_seed(cfg.seed)
     model = Translator(cfg, bands, train_set.norms)
     discriminator = Discriminators(cfg, bands)
@@ -1502,6 +1526,8 @@ def load_data(
     train = open_sensors("train_data")
     validated = any(sensor.valid_data is not None for sensor in sensors.values())
     valid = open_sensors("valid_data") if validated else {}
+    for name, fields in valid.items():
+        common.warn_of_leak(train[name], fields)
     if saved:
         common.require_same(saved, {"bands": bands}, cfg.run_dir, "restore it or use a new run_dir")
         norms = common.resume_norms(saved, train, cfg.accept_changed_data)
@@ -1616,7 +1642,7 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Translator:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Translator:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(SCRIPT.load_checkpoint(path), device)
+    return averaged_model(SCRIPT.load_trained(path), device)
 
 
 def generate(model: Translator, x: Values | None = None, **keys: object) -> Values:
@@ -1628,7 +1654,7 @@ def generate(model: Translator, x: Values | None = None, **keys: object) -> Valu
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction to `output`, or resume it."""
     stop = common.StopRequest(cfg.max_minutes)
-    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
+    saved = SCRIPT.load_trained(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
     cfg = SCRIPT.predict_settings(cfg, model.cfg)
     arithmetic = (job.device.type, compute_dtype(cfg, job.device))

@@ -61,6 +61,8 @@ class Settings(common.PairSettings):
     holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: ZeroTo1024 = 0  # a prior learns windows of 2 * markov_order + 1 steps
+    fill_gaps: bool = AUTO  # fill cells that every training sample lacks; false: they are land
+    detrend: NonNegative = AUTO  # a prior learns what smoothing over so many cells leaves; 0: all
 
     # Model
     widths: Widths = AUTO  # channels at each level of the U-Net
@@ -109,7 +111,7 @@ class Settings(common.PairSettings):
 
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = [*common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS]
-MODEL_KEYS += ["standardize", "holes", "markov_order", "linear_path"]
+MODEL_KEYS += ["standardize", "holes", "markov_order", "linear_path", "detrend"]
 MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"]
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
 SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer"])
@@ -124,6 +126,9 @@ SAMPLER_COPIES = 10  # of the fields, that the sampler holds at once
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
 FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
 COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
+LAND_SAMPLES = 10  # a cell that so many samples all lack is taken for land
+DETREND = 8.0  # cells: about what the network of a lone scene can bridge by itself
+MOST_MISS = 2  # times obs_noise, by which a member may miss an observed cell
 RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
 
 
@@ -321,6 +326,18 @@ def pad_to_stride(x: Tensor, stride: int, wraps: Wraps) -> tuple[Tensor, tuple[s
     return x, tuple(inside)
 
 
+def count_activations(cfg: Settings, sides: Sequence[int], channels: int) -> float:
+    """The values that training holds for a sample of so many `channels`, which is padded."""
+    stride = cfg.patch * 2 ** (len(cfg.widths) - 1)
+    cells = 1
+    for side, wrap in zip(sides, cfg.wraps, strict=True):
+        extra = -side % stride
+        cells *= side + extra + (2 * stride if extra and wrap else 0)
+    levels = sum(width / 2 ** (cfg.ndim * depth) for depth, width in enumerate(cfg.widths))
+    copies = 10 + 2 * cfg.blocks if cfg.activation_checkpointing else 4 + 12 * cfg.blocks
+    return cells * (copies * levels / cfg.patch**cfg.ndim + 12 * channels)
+
+
 Problem = tuple[Tensor, Tensor, Tensor]  # a design (N, K), targets (N, C, M), and their M places
 
 
@@ -412,6 +429,39 @@ class Regression(nn.Module):
         for axis, along in enumerate(cells, start=2):
             y = y.index_select(axis, to_device(along, y.device))
         return y
+
+
+def smooth_trend(x: Tensor, finest: float, wraps: Wraps) -> Tensor:
+    """A smooth fit to the known cells of (N, C, *grid), which bridges gaps of any width.
+
+    It is a plane, and then Barnes's successive corrections (J. Appl. Meteor. 3, 396), by Gaussians
+    of 4, 2 and 1 times `finest` cells.
+    """
+    known = (~x.isnan()).float()
+    x = x.nan_to_num()
+    grid = x.shape[2:]
+    lines = [torch.linspace(-1, 1, side, device=x.device) for side in grid]
+    slopes = itertools.compress(torch.meshgrid(*lines, indexing="ij"), np.logical_not(wraps))
+    plane = torch.stack([x.new_ones(grid), *slopes]).flatten(1).double()
+    weighted = plane * known.flatten(2)[:, :, None]
+    inverse = torch.linalg.pinv(weighted @ plane.T, hermitian=True)
+    trend = (
+        ((inverse @ (weighted @ x.flatten(2)[..., None].double())).mT @ plane).view_as(x).float()
+    )
+
+    def blur(y: Tensor, width: float) -> Tensor:
+        for axis, (side, wrap) in enumerate(zip(grid, wraps, strict=True), start=2):
+            cells = torch.arange(side, device=y.device)
+            distance = (cells - cells[:, None]).abs()
+            distance = distance.minimum(side - distance) if wrap else distance
+            kernel = (-0.5 * (distance / width) ** 2).exp() / (width * math.sqrt(2 * math.pi))
+            y = (y.movedim(axis, -1) @ kernel).movedim(-1, axis)
+        return y
+
+    least_cover = 0.03  # where less of a Gaussian is known than this, its correction fades
+    for width in (4 * finest, 2 * finest, finest):
+        trend = trend + blur((x - trend) * known, width) / (blur(known, width) + least_cover)
+    return trend
 
 
 def added_guess(guess: Tensor, norm: Normalization) -> Tensor:
@@ -881,23 +931,24 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         momentum = group["betas"][0]
-        by_shape = collections.defaultdict(list)  # kernels of one shape go in one batch
+        by_shape: dict[torch.Size, list[Tensor]] = collections.defaultdict(list)
         for weight in self.hidden:
             if weight.grad is not None:
                 if not self.state[weight]:
                     self.state[weight] = {"step": torch.zeros(()), "exp_avg": 0 * weight}
-                average = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - momentum)
-                by_shape[weight.shape].append((weight, weight.grad.lerp(average, momentum)))
-                weight.grad = None  # so that AdamW passes it by
-        for pairs in by_shape.values():
-            weights, nesterov_directions = zip(*pairs, strict=True)
-            updates = orthogonalize(torch.stack(nesterov_directions).flatten(2))
-            size = 0.2 * math.sqrt(
-                max(updates.shape[1:])
-            )  # for an RMS of 0.2, as AdamW's steps have
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.view(weight.shape), alpha=group["lr"] * size)
+                by_shape[weight.shape].append(weight)
+        for weights in by_shape.values():  # kernels of one shape go in one batch
+            grads = [cast(Tensor, weight.grad) for weight in weights]
+            averages = [self.state[weight]["exp_avg"] for weight in weights]
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+            nesterov_directions = torch.stack(torch._foreach_lerp(grads, averages, momentum))
+            updates = orthogonalize(nesterov_directions.flatten(2))
+            size = 0.2 * math.sqrt(max(updates.shape[1:]))  # an RMS of 0.2, as AdamW's steps have
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            steps = updates.view_as(nesterov_directions).unbind()
+            torch._foreach_sub_(weights, steps, alpha=group["lr"] * size)
+        for weight in self.hidden:
+            weight.grad = None  # so that AdamW passes it by
         super().step()
 
 
@@ -911,6 +962,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+class WeightAverage(ExponentialMovingAverage):
+    """torch-ema's state and arithmetic, in three calls rather than three for each weight."""
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.num_updates += 1
+        decay = min(self.decay, (1 + self.num_updates) / (10 + self.num_updates))
+        changes = torch._foreach_sub(self.shadow_params, self._get_parameters(None))
+        torch._foreach_mul_(changes, 1 - decay)
+        torch._foreach_sub_(self.shadow_params, changes)
 
 
 def hidden_weights(network: nn.Module, outer_layers: list[nn.Module]) -> list[nn.Parameter]:
@@ -1103,13 +1166,12 @@ class Trainer:
         self.optimizer = make_optimizer(cfg, model)
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
-        self.ema = ExponentialMovingAverage(model.parameters(), cfg.ema_decay)
+        self.ema = WeightAverage(model.parameters(), cfg.ema_decay)
         self.names = [name for name, _ in model.named_parameters()]
         self.progress = common.restore(Progress, saved)
         if saved:  # only the averages of the optimizer and the EMA, whose settings may change
-            self.optimizer.load_state_dict(
-                self.optimizer.state_dict() | {"state": saved["optimizer"]}
-            )
+            state = self.optimizer.state_dict() | {"state": saved["optimizer"]}
+            self.optimizer.load_state_dict(state)
             self.scaler.load_state_dict(saved["scaler"] or self.scaler.state_dict())
             self.ema.shadow_params = [saved["ema"][name].to(job.device) for name in self.names]
             self.ema.num_updates = saved["ema_updates"]
@@ -1203,7 +1265,11 @@ def build_trainer(
     """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
     with torch.device("meta"):  # count the weights before any is allocated
         empty = Denoiser(cfg, train_set.norms)
-    common.require_memory_to_train(cfg, [empty], train_set.batch(0, [0]).x.nbytes)
+    sides = train_set.shuffler.size
+    channels = empty.unet.stem.in_features // cfg.patch**cfg.ndim
+    activations = count_activations(cfg, sides, channels)
+    activations *= compute_dtype(cfg, job.device).itemsize
+    common.fit_into_memory(cfg, [empty], channels * math.prod(sides), activations, job.device)
     torch.manual_seed(cfg.seed)
     model = Denoiser(cfg, train_set.norms).to(job.device)
     if cfg.tile:
@@ -1307,15 +1373,13 @@ class Examples(common.Examples):
         self, cfg: Settings, fields: Split, norms: Norms, device: torch.device, training: bool
     ) -> None:
         super().__init__(cfg, fields, norms, device, window=cfg.window)
-        if not self.rows:
-            short = f"{fields['data'].name} has no file with {cfg.window} consecutive steps"
-            raise InputError(f"{short}; lower markov_order, or stack the steps in one file")
         self.training = training
         self.regression: Regression | None = None
         self.features = functools.cache(self.read_features)
         table = self.context.parameters
         self.table = None if table is None else table.to(self.reader)
         self.amplitude = functools.cache(self.measure_amplitude)
+        self.trend = functools.lru_cache(LAND_SAMPLES)(self.fit_trend)
 
     def read_features(self, row: int) -> Tensor:
         parameters = None if self.table is None else self.table[row, None]
@@ -1338,12 +1402,18 @@ class Examples(common.Examples):
         mean = x.nanmean(grid, keepdim=True)
         return mean, (x - mean).square().nanmean(grid, keepdim=True).sqrt().clamp(min=1e-6)
 
+    def fit_trend(self, row: int) -> Tensor:
+        return smooth_trend(self.read("data", [row]), self.cfg.detrend, self.cfg.wraps)
+
     def read_window(self, row: int, cells: Cells) -> Tensor:
         """(window, C, *sides), normalized."""
         x = self.read("data", range(row, row + self.window), cells)
         if self.cfg.standardize:
             mean, std = self.amplitude(row)
             x = (x - mean) / std
+        if self.cfg.detrend:
+            places = Crop.unturned(cells).places(self.grid, x.device)
+            x = x - self.trend(row).flatten(2)[..., places]
         return x
 
     def draw(self, mixture: Mixture, crop: Crop) -> dict[str, Tensor]:
@@ -1529,9 +1599,35 @@ def choose_maps(cfg: Settings, train: Split, valid: Split, norms: Norms, count: 
         common.require_same_place(train, valid)
 
 
+def choose_gaps(cfg: Settings, data: Fields, norm: Normalization) -> None:
+    """Whether cells that no sample has are under cloud, or are land."""
+    is_prior = cfg.train_input is None
+    if norm.never_seen.any():
+        if is_prior and len(data) < LAND_SAMPLES:
+            cfg.choose(
+                "fill_gaps", True, "cells that no sample has are filled; for land, set false"
+            )
+        cfg.choose("fill_gaps", False, "cells that no sample has stay NaN, as land does")
+    cfg.choose("fill_gaps", False)
+    if is_prior and cfg.fill_gaps and len(data) == 1:
+        cfg.choose("detrend", DETREND, "one scene teaches only detail, so its trend is fitted")
+    cfg.choose("detrend", 0.0)
+    if cfg.detrend and (cfg.markov_order or not is_prior):
+        raise InputError("detrend is for a prior with markov_order=0; set it to 0")
+
+
+def norms_to_fill(cfg: Settings, norms: Norms) -> Norms:
+    """With `fill_gaps`, no cell counts as land."""
+    if not cfg.fill_gaps:
+        return norms
+    no_land = torch.tensor(False).expand_as(norms["data"].never_seen)
+    return norms | {"data": dataclasses.replace(norms["data"], never_seen=no_land)}
+
+
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
     data = train["data"]
     choose_maps(cfg, train, valid, norms, 8)
+    choose_gaps(cfg, data, norms["data"])
     choose_crop(cfg, data)
     if cfg.holes:  # their edges would cut through patches
         cfg.choose("patch", 1)
@@ -1561,9 +1657,8 @@ def load_data(
     train_set = Examples(cfg, train, norms, device, training=True)
     valid_set = None
     if valid:
-        valid_set = Examples(
-            cfg, valid, common.check_validation(valid, norms), device, training=False
-        )
+        valid_norms = common.check_validation(valid, norms_to_fill(cfg, norms))
+        valid_set = Examples(cfg, valid, valid_norms, device, training=False)
     if cfg.linear_path:
         add_linear_path(train_set, valid_set, saved or parent)
     if cfg.sigma_max == AUTO:
@@ -1591,6 +1686,7 @@ def check_sampling_keys(cfg: Settings, model: Denoiser) -> None:
         require(cfg.input is not None, "input is not set; give input=FILE")
         if cfg.factor > 1 or cfg.time_factor > 1 or cfg.time_mean or np.any(cfg.obs_noise):
             raise InputError("factor, time_factor and obs_noise are for a prior; drop them")
+    require(cfg.input is not None or not cfg.detrend, "a model with detrend needs input=FILE")
     if cfg.input is not None and cfg.time_factor > 1 and not cfg.markov_order:
         raise InputError("time_factor needs a model trained with markov_order of 1 or more")
 
@@ -1616,6 +1712,32 @@ def refine_times(cfg: Settings, given: Fields) -> Json:
     return about | {"times": times, "gaps": gaps, "step": step, "time_mean": cfg.time_mean}
 
 
+class NoisyFields(Fields):
+    """Observations. One that its noise may have taken below the `floor` is read as the floor."""
+
+    def __init__(self, cfg: Settings, norm: Normalization) -> None:
+        super().__init__("input", cast(Source, cfg.input), cfg.ndim, norm.channels)
+        noise = common.one_each(cfg.obs_noise, self.channels, "obs_noise", "one for each channel")
+        self.noise = torch.tensor(noise, dtype=torch.float64).view_as(norm.mean)
+        self.floor = norm.log_floor.where(norm.log, -math.inf)
+
+    def read(self, row: int, cells: Cells = (), device: torch.device | None = None) -> Tensor:
+        x = super().read(row, cells, device)
+        floor = common.cast_like(self.floor, x)
+        is_noise = (x < floor) & (x > floor - 6 * common.cast_like(self.noise, x))
+        return floor.where(is_noise, x)
+
+
+@contextlib.contextmanager
+def repeatable_gradients(device: torch.device) -> Iterator[None]:
+    """On a GPU, the backward pass of index_select would add in any order."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+        yield
+
+
 class Sampler(common.Sampler):
     """Members for each input of a conditional model, or a prior's trajectories."""
 
@@ -1623,6 +1745,7 @@ class Sampler(common.Sampler):
 
     @torch.inference_mode(False)  # guidance needs gradients, whatever the caller has turned off
     def __init__(self, cfg: Settings, model: Denoiser, observed: Observed | None = None) -> None:
+        cfg.choose("fill_gaps", model.cfg.fill_gaps)
         self.model = model
         self.observed = observed
         self.device = model.components.device
@@ -1638,7 +1761,7 @@ class Sampler(common.Sampler):
         given = None
         if cfg.input is not None:
             input_norm = model.norms.get("input", self.norm)
-            given = self.input = Fields("input", cfg.input, cfg.ndim, input_norm.channels)
+            given = self.input = NoisyFields(cfg, input_norm)
             self.factor = cfg.factor * grid[0] // input_norm.grid[0]
             count = count_steps(cfg, len(given))
             grid = tuple(side * self.factor for side in given.grid)
@@ -1650,7 +1773,7 @@ class Sampler(common.Sampler):
 
         # A prior's windows are computed twice unless they all fit in one batch.
         cells = BATCH_CELLS if self.conditional else 4 * BATCH_CELLS
-        self.micro_batch = cfg.micro_batch or max(cells // math.prod(grid), cfg.batch_size)
+        self.micro_batch = cfg.micro_batch or max(cells // math.prod(grid), 1)
         held = min(count, self.micro_batch) if self.conditional else count
         size = SAMPLER_COPIES * 4 * held * self.norm.channels * math.prod(grid)
         common.require_memory(size, f"sampling {held} of {grid}", "factor, time_factor or length")
@@ -1658,7 +1781,7 @@ class Sampler(common.Sampler):
         shape = (count, *grid)
         tied_by = [key for key in ("static_channels", "linear_path") if getattr(cfg, key)]
         self.context, absent, checksums, self.limits = common.open_conditions(
-            cfg, model.cfg, model.norms, given, shape, tied_by, self.device
+            cfg, model.cfg, norms_to_fill(cfg, model.norms), given, shape, tied_by, self.device
         )
         if observed:
             checksums = [zlib.crc32(observed.y.numpy(force=True).tobytes()), *checksums]
@@ -1707,30 +1830,46 @@ class Sampler(common.Sampler):
         like = self.present.expand(1, max(self.count, cfg.window), *self.present.shape)
         observations = None
         means = None
+        trend = torch.zeros((), device=self.device)
         if self.observed:
             observations = observe_anything(self.observed, self.norm, like[0])
         elif cfg.input is not None:
             means = torch.stack([self.input.read(row) for row in range(len(self.input))])
             means = means.to(self.device)
             observations = observe_blocks(cfg, means, self.norm, self.area)
+            if cfg.detrend:
+                trend = smooth_trend(
+                    repeat_blocks(observations.y, cfg.factor), cfg.detrend, cfg.wraps
+                )
 
         def posterior(x: Tensor, sigma: float) -> Tensor:
             def denoise(windows: Tensor, starts: range) -> Tensor:
                 return self.denoise(windows, sigma, starts) * known
 
             bar.update()
-            prior = compose(denoise, x[0], cfg.markov_order, self.micro_batch)
-            x0 = observations.guide(prior, sigma, cfg.solver_steps) if observations else prior[0]
+            x0, vjp = compose(denoise, x[0] - trend, cfg.markov_order, self.micro_batch)
+            x0 = x0 + trend
+            if observations:
+                x0 = observations.guide((x0, vjp), sigma, cfg.solver_steps)
             return x0.detach()[None]
 
-        with common.progress_bar("sampling", range(cfg.sample_steps)) as bar:
+        bar = common.progress_bar("sampling", range(cfg.sample_steps))
+        with bar, repeatable_gradients(self.device):
             x = sample(cfg, posterior, like, [self.seed(member)])[0, : self.count]
         require(x.isfinite().all(), "sampling diverged; try precision=fp32 or more sample_steps")
         if means is not None and cfg.bounds:
             x = self.decode_keeping_means(x, means)
         else:
             x = self.limits.apply(self.norm.decode(x).nan_to_num())
+        if means is not None and cfg.factor == 1 and not cfg.time_mean:
+            x[:: cfg.time_factor] = self.meet_observations(x[:: cfg.time_factor], means)
         return x.where(self.present, math.nan)
+
+    def meet_observations(self, x: Tensor, y: Tensor) -> Tensor:
+        """Of single cells. The guidance is linear, so it falls short of extremes, as of rain."""
+        slack = MOST_MISS * common.cast_like(self.input.noise, y)
+        met = x.double().clamp(y - slack, y + slack).where(y > self.limits.low, self.limits.low)
+        return self.limits.clip(met.to(x.dtype)).where(~y.isnan(), x)
 
     def decode_keeping_means(self, x: Tensor, means: Tensor) -> Tensor:
         """In physical units and within the bounds, with the block means that `x` has."""
@@ -1763,7 +1902,7 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Denoiser:
 
 def load(path: str | Path, device: str | torch.device = "cpu") -> Denoiser:
     """The averaged model of a run folder or a checkpoint, for `generate`."""
-    return averaged_model(SCRIPT.load_checkpoint(path), device)
+    return averaged_model(SCRIPT.load_trained(path), device)
 
 
 def generate(
@@ -1782,7 +1921,9 @@ def generate(
         )
         with torch.inference_mode(False):
             noise = torch.as_tensor(keys.pop("obs_noise", 0.0))
-            observed = Observed(torch.as_tensor(x).detach().clone(), observe, noise)
+            y = x if isinstance(x, Tensor) else torch.tensor(common.as_numbers(x, "x"))
+            require(not y.isinf().any(), "x holds inf; mark what is not observed with NaN")
+            observed = Observed(y.detach().clone(), observe, noise)
         cfg = SCRIPT.generate_settings(None, keys, model.cfg)
         require(cfg.length >= cfg.window, f"length must be at least {cfg.window}")
         return Sampler(cfg, model, observed).collect(like=x)
@@ -1791,7 +1932,7 @@ def generate(
 def predict(cfg: Settings, job: Job) -> None:
     """Write the prediction to `output`, or resume it."""
     stop = common.StopRequest(cfg.max_minutes)
-    saved = SCRIPT.load_checkpoint(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
+    saved = SCRIPT.load_trained(cfg.checkpoint or f"{cfg.run_dir}/checkpoint.pt")
     model = averaged_model(saved, job.device)
     cfg = SCRIPT.predict_settings(cfg, model.cfg)
     arithmetic = (job.device.type, compute_dtype(cfg, job.device))

@@ -83,7 +83,7 @@ class StandInPeer(torch.nn.Module):
 def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng, of_a_peer):
     """On a clock of the test's own, which runs out rather than let the run go on for ever."""
     monkeypatch.setattr(peers, "now", iter(range(99)).__next__)
-    np.save("x.npy", rng.random((96, 1, 1, 1)) + np.zeros((4, 4)))
+    np.save("x.npy", (rng.random((96, 1, 1, 1)) > 0.5) + np.zeros((4, 4)))
     tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
     _, cfg = harness.experiment("score_mrms", **harness.ENDLESS | tiny)
     seconds, losses = peers.learning_curve(cfg, StandInPeer if of_a_peer else None, 0.01, 20).T

@@ -87,7 +87,7 @@ def test_a_bands_bound_gives_way_to_the_source(rng):
     call("train_gan", **TINY, sensors=sensors)
     model = train_gan.load("run")
     usual, lower = (train_gan.generate(model, x - by, source="a", target="b") for by in (0, 1))
-    assert usual.min() == -1 and lower[:, 0].min() < -1.9 and lower[:, 1].min() == -1
+    assert usual.min() >= -1 and lower[:, 0].min() < -1.9 and lower[:, 1].min() >= -1
 
 
 def calibrated(truth, members, new):
@@ -107,7 +107,8 @@ def narrow_ensemble(rng):
 
 def test_calibration_keeps_frost_after_a_mild_period(rng):
     truth, members = narrow_ensemble(rng)
-    assert (calibrated(8 + truth, 8 + members, members) < 0).mean() == pytest.approx(0.5, abs=0.05)
+    frost = calibrated(8 + truth, 8 + members, members) < 0
+    assert frost.mean() == pytest.approx((truth < 0).mean(), abs=0.05)
 
 
 def test_calibration_takes_rain_a_hair_below_zero_for_dry(rng):

@@ -102,7 +102,8 @@ def draw(path: Path, maps: list[tuple[str, Array, Array]], about: Json) -> None:
         figure.colorbar(axes.pcolormesh(x, y, image, **colours), shrink=0.8)
         row, column = np.nonzero(~clear & ~np.isnan(image))
         axes.plot(x[column], y[row], ".", color="0.3", markersize=min(100 / columns, 3))
-        axes.set(title=f"Change of {title}", aspect=1 / np.cos(np.radians(y.mean() * placed)))
+        axes.set_title(f"Change of {title}", parse_math=False)  # units may hold dollar signs
+        axes.set_aspect(1 / np.cos(np.radians(y.mean() * placed)))
         if placed:
             axes.set(xlabel="longitude", ylabel="latitude")
         else:

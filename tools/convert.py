@@ -70,6 +70,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--grid", nargs="+", metavar="DIM", help="the grid's dimensions; others become channels")
     add("--select", nargs="+", default=[], metavar="DIM=VALUE", help="take one level or member")
     add("--missing", type=float, action="append", default=[], help="a stored value that means NaN")
+    add(
+        "--replace",
+        type=float,
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("OLD", "NEW"),
+        help="a mark that stands for a real value, as -99 may for no echo",
+    )
     add("--scale", type=float, default=1.0, help="multiply by this")
     add("--offset", type=float, default=0.0, help="and then add this")
     add("--units", help="of the result")

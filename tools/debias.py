@@ -7,7 +7,8 @@ In each cell, a value at quantile τ of the input becomes the reference's quanti
 model changes that quantile from its historical run (Cannon et al. 2015, J. Climate 28, 6938).
 The change is a ratio for a `log` variable, such as rain, and a difference for any other.
 The reference is the fine training data, averaged here over the model's cells. Files that
-tools/convert.py dated are corrected month by month, and a long run in moving windows of years.
+tools/convert.py dated are corrected month by month and hour by hour, and a long run in moving
+windows of years.
 """
 
 import argparse
@@ -27,6 +28,7 @@ if not __package__:  # run as a file
 from common import (
     Array,
     Fields,
+    InputError,
     Normalization,
     Output,
     exit_on_bad_input,
@@ -46,6 +48,8 @@ from .conversion.owned import require_own
 from .metrics.limits import bounds_of, order_extremes
 
 MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
+HOUR = 3600
+DAY = 24 * HOUR
 MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 
 
@@ -135,6 +139,32 @@ def seasons(group: str, series: list[Fields]) -> Iterator[tuple[list[Array], Arr
         yield pooled, own
 
 
+def times_of_day(series: list[Fields]) -> Iterator[list[Array]]:
+    """For each step of the day, each series' samples of it. A model's bias has a daily cycle."""
+    step = series[-1].description.get("step") or DAY
+    if step >= DAY or not all(each.description.get("times") for each in series):
+        yield [np.ones(len(each), bool) for each in series]
+        return
+    slots = []
+    for each in series:
+        minutes = [60 * int(date[11:13]) + int(date[14:16]) for date in each.description["times"]]
+        slots.append(60 * np.array(minutes) // max(step, HOUR))
+    for slot in np.unique(slots[-1]):
+        yield [each == slot for each in slots]
+
+
+def groups(group: str, series: list[Fields]) -> Iterator[tuple[list[Array], Array]]:
+    """`seasons`, each at one time of day."""
+    for (pooled, own), hour in itertools.product(seasons(group, series), times_of_day(series)):
+        if (own & hour[-1]).any():
+            both = [a & b for a, b in zip(pooled, hour, strict=True)]
+            for fields, rows in zip(series, both, strict=True):
+                if not rows.any():
+                    date = series[-1].description["times"][(own & hour[-1]).argmax()]
+                    raise InputError(f"{fields.name} has no sample at the time of day of {date}")
+            yield both, own & hour[-1]
+
+
 def periods(span: int | None, historical: Fields, projected: Fields) -> list[tuple[Array, Array]]:
     """For each year of the input: the window of `span` years that ranks it, and its own samples.
 
@@ -169,9 +199,9 @@ def debias(args: argparse.Namespace) -> None:
     group = args.group or ("month" if dated else "none")
     known = group in ("none", "month", "season") or (group.isdecimal() and 0 < int(group) < 366)
     require(known, "--group must be none, month, season or a number of days up to 365")
-    parts = list(seasons(group, sources))
+    parts = list(groups(group, sources))
     windows = periods(args.years, historical, projected)
-    print(f"{len(parts)} parts of the year (--group {group}), and {len(windows)} windows of years")
+    print(f"{len(parts)} groups of dates (--group {group}), and {len(windows)} windows of years")
     given = args.transform if len(args.transform) > 1 else args.transform[0]
     transforms = one_each(given, reference.channels, "--transform", "one for each channel")
     summaries = [Normalization.fit(each, "none", 0, shared=False) for each in sources]

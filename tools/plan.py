@@ -67,6 +67,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
         "demo": demo,
         "scored": int("valid_data" in sources if unpaired else cfg.valid_data is not None),
         "unpaired": int(unpaired),
+        "stepped": int(bool(getattr(cfg, "history", 0))),
         "scoring": scoring,
     }
 

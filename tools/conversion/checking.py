@@ -11,17 +11,17 @@ from common import Array, Fields, Normalization, require
 
 FILL_VALUES: tuple[float, ...] = (-999, -999.9, -9999, -99999, -32767, -32768, 32767, 65535)
 FILL_VALUES += (1e20, -1e30, 9.969209968386869e36)
+MARKS = r"-?((9{3,}|8{4})(\.9+)?|3276[78]|65535|99\.99+)|-99(\.9)?"
 
 
 def marker_in(x: Array) -> float | None:
     """A usual mark of missing values, such as -99.9 or 9999, that lies far from all the others."""
-    for extreme, sign in ((np.fmin, -1), (np.fmax, 1)):
+    for extreme in (np.fmin, np.fmax):
         value = float(extreme.reduce(x, None))
-        size = sign * value
-        usual = re.fullmatch(r"(9{3,}|8{4})(\.9+)?|3276[78]|65535", f"{size:.6g}") or size >= 1e15
-        if usual or (sign < 0 and re.fullmatch(r"99(\.9+)?", f"{size:.6g}")):
-            others = sign * x[(x != value) & ~np.isnan(x)]
-            if (others.max() < size / 2) if others.size else sign < 0:
+        if re.fullmatch(MARKS, f"{value:.6g}") or abs(value) >= 1e15:
+            others = x[(x != value) & ~np.isnan(x)]
+            is_far = abs(others - value).min() > abs(value) / 2 if others.size else value < 0
+            if is_far:
                 return value
     return None
 

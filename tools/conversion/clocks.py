@@ -7,6 +7,7 @@ import re
 import sys
 from typing import Any
 
+import cf_units
 import cftime
 import numpy as np
 import pandas as pd
@@ -59,6 +60,11 @@ def decode(numbers: Array, units: str, calendar: str) -> Array:
     if units.startswith("nanoseconds"):  # as xarray may write
         numbers = numbers / 1e9
         units = units.removeprefix("nano")
+    if bare_hour := re.fullmatch(r"(.* since \S+-\d+)([ T]+\d+(?:Z| .*)?)", units.strip()):
+        # cftime would ignore a time of day that has no colon, as in "since 2001-01-01 12".
+        midnight = "seconds since 2000-01-01"
+        seconds = cf_units.Unit(midnight + bare_hour[2]).convert(0.0, cf_units.Unit(midnight))
+        return decode(numbers, bare_hour[1], calendar) + datetime.timedelta(seconds=round(seconds))
     if re.match(r"day as %Y%m%d|month as %Y%m|(month|year)s? since", units):
         dates = [_from_number(float(number), units, calendar) for number in numbers.flat]
     else:
@@ -148,6 +154,12 @@ def labels(times: Array, step: float | None) -> list[Any]:
     ):
         length = 10  # steps of 30 days are not the calendar's months
     return [text[:length] for text in texts]
+
+
+def from_labels(texts: list[str], calendar: str) -> Array:
+    """The dates of `labels`. A month is stamped on its 15th day."""
+    whole = (f"{text}-15" if len(text) == len("2001-01") else text for text in texts)
+    return np.array([cftime.num2date(0, f"days since {text}", calendar) for text in whole])
 
 
 def choose_rows(times: Array, span: str) -> Array:

@@ -17,7 +17,7 @@ from xarray import Dataset
 import common
 from common import Array, InputError, Json, require
 
-from . import quantities
+from . import clocks, quantities
 from .describing import describe_channels, describe_grid, plain
 from .grids import fine_centres, linear
 from .reading import TIFF, kind_of
@@ -31,6 +31,8 @@ def refine(values: Array, axis: int, factor: int, circular: bool, corner: bool =
     line = np.unwrap(values, period=360, axis=axis) if circular else values
     places = fine_centres(values.shape[axis], factor) + corner * (factor - 1) / (2 * factor)
     fine = linear(line.astype(np.float64), axis, places, "extend")
+    if values.ndim == 1:  # CF wants an axis in order
+        return fine
     return fine + (values - line).repeat(factor, axis)
 
 
@@ -100,9 +102,8 @@ def variables_of(about: Json, described: Dataset, count: int) -> Any:
     mapping = {k: v for k, v in theirs[names[0]][1].items() if k == "grid_mapping"}
     own = [channel.get("name", f"channel_{index}") for index, channel in enumerate(channels)]
     own = own if len(set(own)) == count else [f"{name}_{at}" for at, name in enumerate(own)]
-    attrs = [
-        {k: v for k, v in each.items() if k not in ("name", "si", "si_of")} for each in channels
-    ]
+    keys = ("units", "standard_name", "long_name")
+    attrs = [{key: each[key] for key in keys if key in each} for each in channels]
     return {name: ((), each | mapping) for name, each in zip(own, attrs, strict=True)}
 
 
@@ -212,6 +213,12 @@ def to_netcdf(source: Path, like: Path, path: Path) -> None:
     described = xr.load_dataset(sidecar, decode_times=coder, decode_timedelta=False)
     coarse = json.loads(described.attrs["layout"])["grid"]
     require_fitting(described, template, sidecar)
+    if about.get("forecast"):  # it has its own dates, and takes only the grid of --like
+        template = template | {"times": about.get("times", [])}
+        leads = np.arange(1, x.shape[-2 - len(coarse)] + 1)
+        if template["times"]:
+            leads = clocks.from_labels(about["times"], about["calendar"])
+        described = described.assign_coords(time=("time", leads, described["time"].attrs))
     steps = described.sizes["time"]
     unlike = f"{source} has the shape {x.shape}, which is no refinement of {like}'s"
     unlike += f" {steps} samples on {tuple(coarse.values())}"

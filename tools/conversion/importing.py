@@ -19,7 +19,7 @@ from .describing import describe, describe_channels, describe_grid, describe_tim
 from .facts import drop_false_bounds
 from .joining import find_steps, in_order_of, read_in, require_one_grid, same_grid, units_of
 from .owned import require_own
-from .reading import Step, arrange, open_variables
+from .reading import Step, arrange, open_files, open_variables
 
 ACCUMULATED = r"(?i)ccum|cumulat|integral_of|: sum"
 MOST_NEIGHBOURS = 64
@@ -86,7 +86,7 @@ def shared_times(steps: dict[str, list[Step]], onto: DataArray | None) -> dict[s
 
 def gather(args: argparse.Namespace) -> tuple[dict[str, Series], Array, DataArray]:
     """The output's variables, times and grid. Nothing is read yet."""
-    files = {path: open_variables(path, args.assume_calendar) for path in args.files}
+    files = open_files(args.files, args.assume_calendar)
     found = {
         name: {path: arrange(each[name], args) for path, each in files.items() if name in each}
         for name in args.variables

@@ -129,7 +129,7 @@ def find_steps(
     longest = max(times.values(), key=len)
     spacing = clocks.step_of(longest) if len(longest) > 1 else None
     labels = clocks.labels(np.array([step.when for step in steps]), spacing)
-    args = args or argparse.Namespace(missing=[], scale=1.0, offset=0.0)
+    args = args or argparse.Namespace(missing=[], replace=[], scale=1.0, offset=0.0)
     kept = []
     for _, group in itertools.groupby(zip(labels, steps, strict=True), lambda pair: pair[0]):
         first, *again = (step for _, step in group)
@@ -164,4 +164,6 @@ def read_in(steps: list[Step], units: str | None, args: argparse.Namespace) -> A
     for old, new in set(pairs):
         rows = [pair == (old, new) for pair in pairs]
         x[rows] = quantities.convert(x[rows], old, new, where)
+        if quantities.is_difference(steps[0].variable.attrs):
+            x[rows] -= quantities.convert(np.zeros(1), old, new, where)
     return x

@@ -11,6 +11,7 @@ from common import Array, InputError, require
 
 WATER = cf_units.Unit("1000 kg m-3")
 MONTHS_OR_YEARS = r"\b(mon(ths?)?|years?|yr)\b"
+DIFFERENCES = r"_anomaly$|^change_over_time_in_|^difference_|_difference$| standard_error$"
 TRACE = {"mm": 1e-3, "mm/day": 1e-3}  # less rain than this, below 0, is rounding
 
 
@@ -74,6 +75,14 @@ def convert(x: Array, old: str, new: str, where: object) -> Array:
         fix = "correct the file's units, or give --scale, --offset and --units"
         raise InputError(f"{where} is in '{old}', which does not convert to '{new}'; {fix}")
     return np.asarray(_like(old, new).convert(x.astype(np.float64), parse(new)))
+
+
+def is_difference(attrs: dict[str, Any]) -> bool:
+    """By CF's attributes. A difference of 1 K is one of 1 °C, with no offset."""
+    if "units_metadata" in attrs:
+        return "difference" in str(attrs["units_metadata"])
+    named = re.search(DIFFERENCES, str(attrs.get("standard_name")))
+    return bool(named or re.search(r": (range|standard_deviation)", str(attrs.get("cell_methods"))))
 
 
 def without_negative_traces(x: Array, attrs: dict[str, Any]) -> Array:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ AXES: dict[str, tuple[str, ...]] = {
     "Z": ("z", "lev", "level", "plev", "depth", "height", "pressure_level", "bottom_top"),
     "Y": ("y", "lat", "latitude", "rlat", "south_north"),
     "X": ("x", "lon", "longitude", "rlon", "west_east"),
-    "T": ("t", "time", "valid_time"),
+    "T": ("t", "time", "times", "valid_time"),
 }
 MEMBERS = ("member", "number", "realization", "ensemble")
 NOT_SPACE = (*MEMBERS, "expver", "step", "lead_time", "band", "channel", "month", "season")
@@ -34,6 +35,7 @@ def _open_scene(path: Path) -> Dataset:
     with importlib.import_module("rasterio").open(path) as file:
         packing = {"band_scale": ("band", [*file.scales]), "band_offset": ("band", [*file.offsets])}
         transform = file.transform
+        in_degrees = bool(file.crs and file.crs.is_geographic)
     scene = importlib.import_module("rioxarray").open_rasterio(path, masked=True, cache=False)
     for key in ("long_name", "scale_factor", "add_offset", "scales", "offsets"):  # of each band
         scene.attrs.pop(key, None)
@@ -43,6 +45,9 @@ def _open_scene(path: Path) -> Dataset:
         for axis, values in zip("xy", transform * tuple(centres), strict=True):
             attrs = {"standard_name": f"projection_{axis}_coordinate"}
             scene.coords[f"{axis}c"] = (("y", "x"), values, attrs)
+    for axis, kind, way in (("y", "latitude", "north"), ("x", "longitude", "east")):
+        for name in {axis, f"{axis}c"} & scene.coords.keys() if in_degrees else ():
+            scene[name].attrs = {"standard_name": kind, "units": f"degrees_{way}"}
     return Dataset({"bands": scene.assign_coords(packing)})
 
 
@@ -64,17 +69,25 @@ def _open_groups(path: Path) -> dict[str, Dataset]:
             cfgrib = importlib.import_module("cfgrib")
             options["backend_kwargs"] = {"indexpath": ""}
             return _name_grib_parts(cfgrib.open_datasets(path, cache=False, **options))
-    return xr.open_groups(path, engine="netcdf4", decode_coords="all", cache=False, **options)
+    try:
+        return xr.open_groups(path, engine="netcdf4", decode_coords="all", cache=False, **options)
+    except AttributeError:  # netCDF4 looks for a variable's dimensions only in the groups above it
+        cause = f"{path} keeps its dimension scales in another group, as Dedalus does"
+        raise InputError(f"{cause}; read it with h5py, and save it with numpy.save") from None
 
 
 def _name_grib_parts(parts: list[Dataset]) -> dict[str, Dataset]:
-    """A name that is on several kinds of level goes into a group for each."""
-    names = [name for part in parts for name in part.data_vars]
-    groups = {}
-    for index, part in enumerate(parts):
-        for name, variable in part.data_vars.items():
-            level = variable.attrs["GRIB_typeOfLevel"] if names.count(name) > 1 else ""
-            groups[f"{level}#{index}{name}"] = part[[name]]
+    """A name that is on several kinds of level, or of step, goes into a group for each."""
+    fields = [(name, part) for part in parts for name in part.data_vars]
+    groups: dict[str, Dataset] = {}
+    for index, (name, part) in enumerate(fields):
+        namesakes = [each[name].attrs for other, each in fields if other == name]
+        keys = ("GRIB_typeOfLevel", "GRIB_stepType")
+        words = [part[name].attrs[key] for key in keys if len({x[key] for x in namesakes}) > 1]
+        label = "/".join(words)
+        if any(group.startswith(f"{label}#") and name in x for group, x in groups.items()):
+            label += f"part{index}"
+        groups[f"{label}#{index}{name}"] = part[[name]]
     return groups
 
 
@@ -89,12 +102,23 @@ def _with_coordinates(variable: DataArray, datasets: list[Dataset]) -> DataArray
     return variable
 
 
-def open_variables(path: Path, calendar: str | None = None) -> dict[str, DataArray]:
+def open_files(paths: list[Path], calendar: str | None) -> dict[Path, dict[str, DataArray]]:
+    """Each file's variables. All tables of stations count as one, under the first one's name."""
+    tables = [path for path in paths if path.suffix.lower() in stations.SUFFIXES]
+    for path in tables:
+        require(path.exists(), f"no file {path}; check the path")
+    own = [path for path in paths if path not in tables[1:]]
+    return {path: open_variables(path, calendar, tables[1:]) for path in own}
+
+
+def open_variables(
+    path: Path, calendar: str | None = None, more_tables: Sequence[Path] = ()
+) -> dict[str, DataArray]:
     """Lazily, by name. One in a group is called group/name."""
     require(path.exists(), f"no file {path}; check the path")
     try:
         table = path.suffix.lower() in stations.SUFFIXES
-        groups = {"": stations.read_stations(path)} if table else _open_groups(path)
+        groups = {"": stations.read_stations(path, *more_tables)} if table else _open_groups(path)
     except (InputError, ImportError):
         raise
     except Exception as error:  # each back end raises its own
@@ -103,6 +127,9 @@ def open_variables(path: Path, calendar: str | None = None) -> dict[str, DataArr
     groups = {group: clocks.decode_times(each, path, calendar) for group, each in groups.items()}
     variables = {}
     for group, dataset in groups.items():
+        for name, x in dataset.data_vars.items():  # plain HDF5 marks no coordinates
+            if x.ndim == 1 and name in AXES["T"]:
+                dataset = dataset.set_coords(name)
         above = [
             groups[other] for other in groups if f"{group}/".startswith(other.rstrip("/") + "/")
         ]
@@ -168,6 +195,17 @@ def _select(variable: DataArray, choices: list[str]) -> DataArray:
     return variable
 
 
+def _chain_forecasts(variable: DataArray) -> DataArray:
+    """Forecasts that do not overlap, as ERA5's of rain, are one series."""
+    present = np.ones(variable["valid_time"].shape, bool)
+    for end in (0, -1):  # cfgrib fills up the first and the last with NaN
+        others = [dim for dim in variable.dims if dim not in ("time", "step")]
+        present[end] = variable.isel(time=end).notnull().any(others).values
+    start, step = (DataArray(index, dims="valid") for index in np.nonzero(present))
+    series = variable.isel(time=start, step=step).swap_dims(valid="valid_time")
+    return series.drop_vars(["time", "step"])
+
+
 def _follow_valid_time(variable: DataArray) -> DataArray:
     """A forecast is of the time at which it is valid, not that at which it began."""
     if "valid_time" in variable.coords and "time" in variable.coords:
@@ -175,6 +213,8 @@ def _follow_valid_time(variable: DataArray) -> DataArray:
         if valid.ndim < 2:
             variable = variable.swap_dims(dict.fromkeys(valid.dims, "valid_time"))
             return variable.drop_vars(["time", "step"], errors="ignore")
+        if valid.dims == ("time", "step") and len(set(valid.values.flat)) == valid.size:
+            return _chain_forecasts(variable)
     return variable
 
 
@@ -226,6 +266,10 @@ def arrange(variable: DataArray, args: argparse.Namespace) -> DataArray:
     rest = [dim for dim in variable.dims if dim not in time]
     grid = _choose_grid(variable, rest, args)
     problem = f"{variable.name} has the dimensions {dict(variable.sizes)}"
+    unnamed = all(str(dim).startswith("phony_dim") for dim in grid)
+    if unnamed and len(grid) == 3 and not (time or args.grid or len({*variable.shape}) == 1):
+        fix = f"give --time {grid[0]} for a trajectory, or --grid {' '.join(grid)} for a box"
+        raise InputError(f"{problem}, whose names do not say if one is time; {fix}")
     fits = len(grid) in (2, 3) or (len(grid) == 1 and getattr(args, "onto", None))
     advice = "name 2 or 3 with --grid, and the samples' with --time"
     require(fits and set(grid) <= set(rest), f"{problem}; {advice}")
@@ -287,9 +331,15 @@ def read_steps(steps: list[Step], args: argparse.Namespace) -> Array:
         ].values[order]
     require(x.dtype.kind in "biuf", f"{variable.name} holds {x.dtype}, not real numbers")
     x = _mask(x.astype(np.float64), variable, args.missing)
-    if (marker := marker_in(x)) is not None and quantities.nature(variable.attrs) != "class":
+    replaced = [x.astype(np.float32) == np.float32(old) for old, _ in args.replace]
+    marker = marker_in(np.where(np.any(replaced, axis=0), np.nan, x))
+    if marker is not None and quantities.nature(variable.attrs) != "class":
         found = f"{variable.name} in {variable.encoding.get('path')} holds {marker:g}"
-        raise InputError(f"{found}, which looks like a fill value; give --missing={marker:.9g}")
+        real = f"if it stands for a real value, as no echo does, --replace {marker:.9g} VALUE"
+        fix = f"give --missing={marker:.9g}, or {real}"
+        raise InputError(f"{found}, which looks like a fill value; {fix}")
+    for cells, (_, new) in zip(replaced, args.replace, strict=True):
+        x[cells] = new
     if "band_scale" in variable.coords:
         scale, offset = (
             variable[key].values[..., None, None] for key in ("band_scale", "band_offset")

@@ -45,7 +45,12 @@ def crop(variable: DataArray, region: Sequence[float]) -> DataArray:
         elif (np.diff(cells) > 1).any():  # the file's seam runs through the region
             cells = np.roll(cells, -1 - np.diff(cells).argmax())
         chosen[dim] = cells
-    return variable.isel(chosen)
+    variable = variable.isel(chosen)
+    longitudes = variable[x.name]
+    if degrees and x.ndim == 1 and (abs(np.diff(longitudes)) > 180).any():  # CF wants them in order
+        steady = west + (longitudes.values - west) % 360
+        variable = variable.assign_coords({x.name: (x.dims, steady, x.attrs)})
+    return variable
 
 
 def empty_grid(variable: DataArray, factor: int) -> DataArray:

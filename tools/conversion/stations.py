@@ -1,5 +1,7 @@
 """A table of stations' reports, with a row for each station and date, as a Dataset."""
 
+import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import xarray as xr
 from scipy.sparse import csr_array
 from xarray.core import indexing
 
-from common import Array, InputError, require
+from common import EXCEL_SEPARATOR, Array, InputError, require
 
 from . import clocks
 
@@ -52,10 +54,15 @@ def _numbers(path: Path, cells: Any) -> Any:
     return numbers
 
 
-def read_stations(path: Path) -> xr.Dataset:
-    """Each column of numbers, as (time, station). Stations are told apart by their place."""
+def _read_cells(path: Path) -> pd.DataFrame:
+    """As text, under the columns' names. A row's label is its line, counted from 0."""
+    lines = path.read_text("utf-8-sig").splitlines(keepends=True)
+    skipped = int(bool(re.match(EXCEL_SEPARATOR, lines[0])))
+    named = any(name in lines[skipped].lower() for name in COLUMNS["lat"])
+    require(named, f"the first line of {path} must name lon, lat and date; remove any title above")
     text = {"dtype": str, "keep_default_na": False, "skip_blank_lines": False, "header": None}
-    table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", **text)
+    table = pd.read_csv(io.StringIO("".join(lines[skipped:])), sep=None, engine="python", **text)
+    table.index += skipped
     header = table.iloc[0].fillna("").str.strip()
     for name in header[header.str.lower().duplicated() & (header != "")]:
         raise InputError(f"{path}, line 1: two columns are called '{name}'; rename one")
@@ -64,8 +71,14 @@ def read_stations(path: Path) -> xr.Dataset:
     table = table[(table.fillna("") != "").any(axis=1)]
     for row in table.index[table.isna().any(axis=1)]:
         raise InputError(f"{path}, line {row + 1} has too few cells; give it one for each column")
-    if b";" in path.read_bytes().partition(b"\n")[0]:  # as spreadsheets write where 0,5 is a half
+    if ";" in lines[skipped]:  # as spreadsheets write where 0,5 is a half
         table = table.replace(r"^(-?\d+),(\d+)$", r"\1.\2", regex=True)
+    return table
+
+
+def _read_reports(path: Path, errors: dict[str, str]) -> pd.DataFrame:
+    """Places, times and numbers. `errors` gets the reason for each column that is not numbers."""
+    table = _read_cells(path)
     keys = {}
     for key, names in COLUMNS.items():
         found = [column for column in table if column.lower() in names]
@@ -82,22 +95,34 @@ def read_stations(path: Path) -> xr.Dataset:
         keys[key] = degrees.astype(float)
 
     reports = pd.DataFrame(keys)
-    errors = {}
     for name in table:
         try:
             reports[name] = _numbers(path, table[name])
         except InputError as error:  # of no matter unless this column is asked for
-            errors[name] = str(error)
+            errors.setdefault(name, str(error))
+            reports[name] = np.nan
     reports = reports.drop_duplicates()
     twice = reports.duplicated(list(keys))
     _refuse_first(path, dates[reports.index], twice, "only one report for a place and a time")
+    return reports
+
+
+def read_stations(*paths: Path) -> xr.Dataset:
+    """Each column of numbers, as (time, station). Stations are told apart by their place."""
+    errors: dict[str, str] = {}
+    reports = pd.concat([_read_reports(path, errors) for path in paths])
+    if len(paths) > 1:
+        same = reports.groupby(list(COLUMNS), sort=False)
+        for lon, lat, time in same.nunique().loc[lambda x: (x > 1).any(axis=1)].index:
+            place = f"longitude {lon:g} and latitude {lat:g}"
+            raise InputError(f"two tables disagree at {place} on {time}; drop one")
+        reports = same.first().reset_index()
     station, places = pd.MultiIndex.from_frame(reports[["lat", "lon"]]).factorize()
     moment, times = pd.factorize(reports["time"], sort=True)
     rows = csr_array((np.arange(1, len(reports) + 1), (moment, station)))
     dataset = xr.Dataset()
-    for name in table:
-        values = np.r_[np.nan, reports.get(name, np.zeros(len(reports)))]
-        lazy = indexing.LazilyIndexedArray(Reports(rows, values))
+    for name in reports.columns.drop(list(COLUMNS)):
+        lazy = indexing.LazilyIndexedArray(Reports(rows, np.r_[np.nan, reports[name]]))
         dataset[name] = xr.Variable(("time", "station"), lazy)
         if name in errors:
             dataset[name].encoding["error"] = errors[name]

@@ -17,12 +17,14 @@ BLOCKS = 16  # stretches of the held-out samples, whose scatter shows what may b
 LAGS = 45  # steps over which the errors' memory is fitted
 SLOW = math.exp(-1 / 200)  # what a step keeps of the errors' lasting part
 UNBOUNDED = np.array([-math.inf, math.inf])
+TINY = 1e-100  # in place of a divisor of 0, and large enough that no quotient overflows
 MOST_VALUES = 2**23  # of the members that the gains are fitted on
 
 
 def shrink(estimate: Array, variance: Array) -> Array:
     """Towards 0, and to 0 within 1.5 standard errors, so that chance corrects nothing."""
-    return np.asarray(estimate * (1 - 2.25 * variance / (estimate**2 + 1e-300)).clip(0))
+    chance = np.minimum(2.25 * variance, estimate**2)
+    return np.asarray(estimate * (1 - chance / (estimate**2).clip(TINY)))
 
 
 def smoothed(x: Array, area: Array) -> list[Array]:
@@ -32,8 +34,8 @@ def smoothed(x: Array, area: Array) -> list[Array]:
     for side in SIDES:
         padded = np.pad(weighted, [(0, 0)] + [(side // 2, side // 2)] * area.ndim)
         sums = local_means(padded, [side] * area.ndim)
-        levels.append(sums[:-1] / sums[-1].clip(1e-300))
-    domain = (x * area).sum(tuple(range(1, x.ndim)), keepdims=True) / max(area.sum(), 1e-300)
+        levels.append(sums[:-1] / sums[-1].clip(TINY))
+    domain = (x * area).sum(tuple(range(1, x.ndim)), keepdims=True) / max(area.sum(), TINY)
     return [*levels, np.broadcast_to(domain, x.shape)]
 
 
@@ -48,7 +50,7 @@ def block_means(x: Array, area: Array, factor: int) -> Array:
     shape = [n for side in area.shape for n in (side // factor, factor)]
     within = tuple(range(2, 2 * area.ndim + 1, 2))
     sums, areas = (y.reshape(-1, *shape).sum(within, keepdims=True) for y in (x * area, area))
-    return np.broadcast_to(sums / areas.clip(1e-300), (len(x), *shape)).reshape(x.shape)
+    return np.broadcast_to(sums / areas.clip(TINY), (len(x), *shape)).reshape(x.shape)
 
 
 class Ensemble:
@@ -59,10 +61,13 @@ class Ensemble:
         self.area = area
         self.starts = None if gaps is None else {0, *gaps}
         self.size, self.count = members.shape[:2]
-        firsts = [self.read(row) for row in range(min(self.count, 24))]
-        factors = [n for n in range(2, 65) if not any(side % n for side in area.shape)]
-        conserved = (n for n in factors if any(agree_on_blocks(*each, n) for each in firsts))
-        self.factor = next(conserved, 0)  # of the blocks whose means the model conserves
+        factors = np.array([n for n in range(2, 65) if not any(side % n for side in area.shape)])
+        counts = np.zeros(len(factors), int)  # of the samples whose members agree on such blocks
+        for row in range(self.count):
+            x, known = self.read(row)
+            counts += np.array([agree_on_blocks(x, known, n) for n in factors], int)
+        conserved = factors[2 * counts > counts.max(initial=0)].tolist()
+        self.factor = min(conserved, default=0)  # of the blocks whose means the model conserves
 
     def read(self, row: int) -> tuple[Array, Array]:
         """The members, 0 where any is missing; and each cell's area, 0 there too."""
@@ -117,16 +122,18 @@ class Calibration:
         return x * (area > 0), np.where(area > 0, y, 0), area
 
     def fit_bias(self) -> None:
-        sums = np.zeros((3, BLOCKS, *self.past.area.shape))  # of cells, of errors and of means
+        sums = np.zeros((2, BLOCKS, *self.past.area.shape))  # of cells, and of errors
+        means = np.zeros(self.past.area.shape)
         least = 0.0
         zeros = 0
         for row in range(self.past.count):
             x, y, area = self.pair(row)
             known = area > 0
-            sums[:, row * BLOCKS // self.past.count] += [known, y - x.mean(0), x.mean(0)]
+            sums[:, row * BLOCKS // self.past.count] += [known, y - x.mean(0)]
+            means += x.mean(0)
             zeros += (y[known] <= 0).sum()
             least = min(least, y.min())
-        counts, errors, means = sums.sum(1)
+        counts, errors = sums.sum(1)
         require(counts.any(), f"channel {self.channel} has no cell that truth and members share")
         typical = (errors.sum() + means.sum()) / counts.sum()
         often_dry = least >= -ROUNDING * typical and zeros > 0.02 * counts.sum()
@@ -135,12 +142,15 @@ class Calibration:
             self.low = 0.0
         area = self.past.area * (counts > 0)
         bias = errors / counts.clip(1)
-        scatter = bands((sums[1] - sums[0] * bias) / counts.clip(1), area)  # from block to block
+        scatter = np.zeros(BANDS)  # from block to block
+        for own_counts, own_errors in sums.swapaxes(0, 1):
+            parts = bands((own_errors - own_counts * bias)[None] / counts.clip(1), area)
+            scatter += (parts**2).reshape(BANDS, -1).sum(1)
         self.bias = np.zeros_like(bias)
         for band, chance in zip(bands(bias[None], area)[:, 0], scatter, strict=True):
             size = np.sqrt((band**2).sum())
-            self.bias += band * shrink(size, (chance**2).sum()) / (size + 1e-300)
-        self.ratio = (1 + self.bias * counts / means.clip(1e-300)).clip(0.5, 2)
+            self.bias += band * shrink(size, np.asarray(chance)) / (size + TINY)
+        self.ratio = (1 + self.bias * counts / means.clip(TINY)).clip(0.5, 2)
         self.known = counts > 0
         self.climate = means / counts.clip(1)
         self.typical = means.sum() / counts.sum()
@@ -154,18 +164,18 @@ class Calibration:
         levels = np.stack(smoothed(np.concatenate([x, mean[None]]), area)) + 0.1 * self.typical
         logs = -np.diff(np.log(levels[:, :-1] / levels[:, -1:]), axis=0, append=0)
         x = x * np.exp(np.tensordot(self.gains - 1, logs, 1))
-        return np.asarray(x * mean / x.mean(0).clip(1e-300))
+        return np.asarray(x * mean / x.mean(0).clip(TINY))
 
     def fit_gains(self) -> None:
         """Bands overlap, so the gains are refined until each band's spread is its error."""
         most = max(MOST_VALUES // self.past.members[:, 0].size, BLOCKS)
-        samples = [self.pair(row) for row in spread_out(self.past.count, min(most, 512))]
+        samples = spread_out(self.past.count, min(most, 512))
         size = self.past.size
         squares = np.zeros((BLOCKS, BANDS))
 
         def variances(fit_errors: bool = False) -> Array:
             sums = np.zeros((BLOCKS, BANDS))
-            for at, (given, y, area) in enumerate(samples):
+            for at, (given, y, area) in enumerate(map(self.pair, samples)):
                 x = self.unbiased(given)
                 if self.is_rain:
                     x = self.widen_rain(x, area)
@@ -183,14 +193,14 @@ class Calibration:
         usable = spreads.sum(0) > 1e-6 * spreads.sum()  # a conserved mean has no spread
         if not usable.any():
             return
-        spreads = spreads.clip(1e-300)
+        spreads = spreads.clip(TINY)
         ratio = (squares.sum(0) / spreads.sum(0)).clip(1 / 9, 9)
-        variance = ((squares / ratio - spreads) ** 2).sum(0) / spreads.sum(0).clip(1e-150) ** 2
+        variance = ((squares / ratio - spreads) ** 2).sum(0) / spreads.sum(0).clip(TINY) ** 2
         wanted = spreads.sum(0) * np.exp(shrink(np.log(ratio), variance))
         now = spreads.sum(0)
         for _ in range(3):
             self.gains = (self.gains * np.where(usable, np.sqrt(wanted / now), 1)).clip(1 / 3, 3)
-            now = variances().sum(0).clip(1e-300)
+            now = variances().sum(0).clip(TINY)
 
     def fit_memory(self) -> None:
         """The errors' correlation at the lag k is fitted by (1 - lasting) φᵏ + lasting SLOWᵏ."""
@@ -218,7 +228,7 @@ class Calibration:
             means = products[blocks].sum(0)[lags] / counts[blocks].sum(0)[lags, None, None].clip(1)
             errors, own = means.T
             errors = errors - own / (self.past.size - 1)  # the mean's own noise
-            errors, own = (x / x[:, :1].clip(1e-300) for x in (errors, own))
+            errors, own = (x / x[:, :1].clip(TINY) for x in (errors, own))
             return np.array([match_memory(*each, lags) for each in zip(errors, own, strict=True)])
 
         found = fit(np.arange(BLOCKS))
@@ -251,15 +261,15 @@ class Calibration:
         fast, lasting = (in_time * x.reshape(shape) for x in (self.fast, self.lasting))
         own, gains = (x.reshape(shape) for x in (self.own_memory, self.gains))
         quick = Filter(fast, own)
-        slow = Filter(np.full(shape, SLOW), own)
+        slow = Filter(np.full(shape, SLOW), np.zeros(shape))
+        rng = np.random.default_rng(0)
         for row in range(new.count):
             given, area = new.read(row)
             x = self.unbiased(given)
             restart = row in (new.starts or ())
             drift = np.zeros(1)
-            if lasting.any():  # from the anomalies of a distant sample, so it is independent
-                other, other_area = new.read((row + new.count // 2) % new.count)
-                drift = slow(bands(other - other.mean(0), other_area), restart)
+            if lasting.any():
+                drift = slow(self.independent_anomalies(new.size, rng), restart)
             if self.is_rain:
                 x = self.widen_rain(x, area)
                 x = self.persist_rain(x, gains * np.sqrt(lasting) * drift)
@@ -271,12 +281,25 @@ class Calibration:
             x = self.finish(x, given, area, new.factor)
             yield np.where(area > 0, x, new.members[:, row])
 
+    def independent_anomalies(self, count: int, rng: np.random.Generator) -> Array:
+        """(BANDS, count, *grid), of random held-out samples: they owe nothing to the input."""
+        size = self.past.size
+        samples = map(self.past.read, rng.integers(self.past.count, size=math.ceil(count / size)))
+        parts = [bands(rng.permutation(x - x.mean(0)), area) for x, area in samples]
+        anomalies = np.concatenate(parts, axis=1)[:, :count]
+        # Two of different samples differ less than two of one, as each has lost its own mean.
+        sample_of = np.arange(count) // size
+        apart = (sample_of != sample_of[:, None]).sum() / (count * (count - 1))
+        return np.asarray(
+            (anomalies - anomalies.mean(1, keepdims=True)) / (1 - apart / size) ** 0.5
+        )
+
     def persist_rain(self, x: Array, drift: Array) -> Array:
         """The lasting errors, as a factor: a member that is too wet somewhere stays so."""
         mean = x.mean(0)
         usual = self.climate + 0.1 * self.typical
         x = x * np.exp((drift.sum(0) / usual).clip(-0.7, 0.7))
-        return np.asarray(x * mean / x.mean(0).clip(1e-300))
+        return np.asarray(x * mean / x.mean(0).clip(TINY))
 
 
 def match_memory(errors: Array, own: Array, lags: Array) -> tuple[float, float, float]:
