@@ -539,7 +539,8 @@ class Script(Generic[S]):
         """Return "train" or "predict", and the settings: `key=value` over the experiment."""
         parser = argparse.ArgumentParser(formatter_class=argparse.RawDescriptionHelpFormatter)
         parser.description = inspect.getmodule(self.settings).__doc__
-        parser.epilog = _describe_keys(self.settings)
+        if any(word.startswith(("-h", "--h")) for word in sys.argv):  # it takes a second
+            parser.epilog = _describe_keys(self.settings)
         parser.add_argument("words", nargs="*", metavar="[train|predict] key=value")
         parser.add_argument("--config", type=expand, metavar="FILE", help="default: ./config.json")
         parser.add_argument("--experiment", metavar="NAME", help="which of the file's experiments")
@@ -892,7 +893,8 @@ def _has_decimal_commas(path: str, text: str) -> bool:
 def open_table(path: str) -> tuple[Array, list[str]]:
     """The numbers of a text table, and the names of its columns if it has a header."""
     text = expand(path).read_text("utf-8-sig", errors="replace").rstrip(",;\t\r\n ")
-    body = re.sub(COMMENT, "", re.sub(EXCEL_SEPARATOR, "", text))
+    text = re.sub(EXCEL_SEPARATOR, "", text)
+    body = re.sub(COMMENT, "", text)
     require(body.strip() and "\0" not in text, f"{path} holds no numbers; save it as UTF-8 text")
     delimiter = next((mark for mark in ";\t," if mark in body), None)
     if delimiter == "," and _has_decimal_commas(path, text):
@@ -2472,6 +2474,7 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     if config["script"] == "train_fields.py":
         config |= dict.fromkeys({"linear_reach", "holdout", "channel_weight"} - config.keys(), 0)
         config.setdefault("hold_mean", False)
+        config.setdefault("crps_fairness", 1.0)
     if config["script"] == "train_score.py":
         config.setdefault("fill_gaps", False)
         config.setdefault("detrend", 0.0)

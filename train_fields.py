@@ -83,6 +83,7 @@ class Settings(common.PairSettings):
     # Losses
     criterion: Criterion = "auto"  # with noise CRPS, else MSELoss; L1Loss, SmoothL1Loss, HuberLoss
     channel_weight: NonNegative = AUTO  # of the CRPS across channels, which ties them together
+    crps_fairness: Share = AUTO  # the credit for the members' distance; 1 is the fair CRPS
     eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
     adv_widths: tuple[OneTo65536, ...] = (32, 64)  # its layers' channels; each halves the grid
@@ -153,7 +154,8 @@ TREND_DEGREE = 4  # the highest degree of a trend, which is a polynomial in the 
 TREND_TERMS = 40  # a degree above 1 is left out if it would take a trend past this many terms
 TREND_SAMPLES = 512  # to which the trends are fitted
 CORRECTION_SAMPLES = 128  # to which the trained network's correction is fitted
-MOST_INFLATION = 3  # of its spread
+HOLDOUT = 0.15  # the default share of the rows that those come from
+MOST_INFLATION = 3  # of the network's spread
 GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, are fitted
 FOLDS = 5  # of the training data, for the linear path
 RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
@@ -1001,7 +1003,12 @@ def draw_members(cfg: Settings, networks: Networks, batch: Batch) -> Sequence[Te
 
 
 def crps(
-    norm: Normalization, fields: Tensor, known: Tensor, guess: Tensor, scale: Tensor
+    norm: Normalization,
+    fields: Tensor,
+    known: Tensor,
+    guess: Tensor,
+    scale: Tensor,
+    fairness: float = 1.0,
 ) -> Tensor:
     """The fair CRPS of two members, from (3, B, C, *grid) with the truth last.
 
@@ -1015,7 +1022,8 @@ def crps(
     total = fields.new_zeros(())
     for view in views:
         for name, (a, b, y) in summaries(view / scale, known).items():
-            total = total + CRPS_WEIGHTS[name] * (abs(a - y) + abs(b - y) - abs(a - b)).sum(1) / 2
+            score = abs(a - y) + abs(b - y) - fairness * abs(a - b)
+            total = total + CRPS_WEIGHTS[name] * score.sum(1) / 2
     return total / len(views)
 
 
@@ -1085,7 +1093,7 @@ def field_losses(cfg: Settings, networks: Networks, batch: Batch) -> Losses:
         a, b = members.unbind(1)
         if cfg.criterion != "CRPS":
             return (distance(a, real) + distance(b, real) - FAIRNESS * distance(a, b)) / 2
-        score = crps(norm, torch.stack([a, b, real]), known, guess, scale)
+        score = crps(norm, torch.stack([a, b, real]), known, guess, scale, cfg.crps_fairness)
         if cfg.channel_weight:
             errors = (torch.stack([a, b]) - real) / scale
             across = channel_crps(errors, known, model.channel_whitening)
@@ -2022,6 +2030,8 @@ def choose_noise(cfg: Settings, data: Fields, norm: Normalization) -> None:
     cfg.choose("noise_channels", int(cfg.criterion == "CRPS"))
     cfg.choose("criterion", "CRPS" if cfg.noisy else "MSELoss")
     cfg.choose("channel_weight", 0.12 if cfg.criterion == "CRPS" and data.channels > 1 else 0.0)
+    # At full credit, one member's wild peak costs nothing, and exp would make it huge.
+    cfg.choose("crps_fairness", 0.98 if norm.has_log and not cfg.conserve else 1.0)
     # Noise in each cell averages out over an area, whose mean needs a spread unless it is fixed.
     cfg.choose("noise_numbers", 4 if cfg.noisy and not (cfg.conserve or all(cfg.wraps)) else 0)
     if cfg.noisy:
@@ -2082,6 +2092,7 @@ def choose_stepping(cfg: Settings, data: Fields, norm: Normalization) -> None:
     cfg.choose("noise_channels", 1, "the next step is uncertain")
     cfg.choose("linear_path", False)
     cfg.choose("blocks", 2)
+    cfg.choose("holdout", HOLDOUT if cfg.noisy and len(data) >= 100 else 0.0)
 
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:
@@ -2097,7 +2108,7 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     cfg.choose("conserve", False)
     choose_linear_path(cfg, train, norms["data"])
     choose_noise(cfg, data, norms["data"])
-    cfg.choose("holdout", 0.15 if cfg.linear_reach and cfg.noisy else 0.0)
+    cfg.choose("holdout", HOLDOUT if cfg.linear_reach and cfg.noisy else 0.0)
     if cfg.ndim == 3 and cfg.factor > 1:  # the new detail depends on few coarse cells
         cfg.choose("crop", round(8 * data_scale(data)) * cfg.factor)
     choose_crop(cfg, data)

@@ -10,7 +10,9 @@ from launch import call
 from scipy.signal import lfilter
 from scipy.stats import ttest_ind
 
+import common
 from benchmarks.harness import spread_skill
+from tools.metrics.calibration import Calibration, Ensemble
 
 
 def remembering(rng, shape, phi):
@@ -140,3 +142,23 @@ def test_change_gives_percentages_quantiles_and_significance(rng):
     assert found["quantiles"]["0.95"]["past"] == pytest.approx(-np.log(0.05), rel=0.05)
     clear = ttest_ind(*(x.reshape(10, 90, 4, 4).mean(1) for x in (past, future))).pvalue < 0.05
     assert found["significant_share"] == pytest.approx(clear.mean(), abs=0.07)
+
+
+def test_one_day_gets_the_spread_that_it_has_in_a_long_file(rng):
+    slow = rng.normal(size=(160, 1, 6, 6)).cumsum(0)
+    truth = 0.7 * (slow - slow.mean(0)) / slow.std(0) + 0.7 * rng.normal(size=slow.shape)
+    area = np.ones((6, 6))
+    past = Ensemble(rng.normal(size=(8, 160, 6, 6)), area, [])
+    fitted = Calibration(past, common.Fields("truth", truth, 2), 0)
+    assert fitted.lasting.any()
+    new = rng.normal(size=(32, 10, 6, 6))
+    alone, first = (next(fitted.correct(Ensemble(x, area, []))) for x in (new[:, :1], new))
+    np.testing.assert_array_equal(alone, first)
+    assert alone.std(0, ddof=1).mean() == pytest.approx(1, abs=0.15)
+
+
+def test_conserved_blocks_are_found_after_a_dry_spell(rng):
+    x = rng.normal(size=(4, 40, 8, 8))
+    x -= np.kron(x.reshape(4, 40, 2, 4, 2, 4).mean((3, 5)), np.ones((4, 4)))
+    x[:, :30] = 0
+    assert Ensemble(x, np.ones((8, 8)), None).factor == 4

@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import eccodes
 import netCDF4
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import xarray as xr
 from launch import ENVIRONMENT, ROOT, call
 
 import common
+from tools.conversion import clocks
 
 LAMBERT = {"grid_mapping_name": "lambert_conformal_conic", "standard_parallel": [30.0, 55.0]}
 LAMBERT |= {"longitude_of_central_meridian": 10.0, "latitude_of_projection_origin": 45.0}
@@ -390,3 +392,105 @@ def test_any_name_stays_text_in_run_sh(rng):
     environment = ENVIRONMENT | {"PYTHON": sys.executable}
     subprocess.run(["./run.sh", name, "run_dir=-out"], env=environment, check=True)
     assert Path("-out/scores.json").exists() and not Path("marker").exists()
+
+
+def test_a_mark_may_stand_for_a_real_value():
+    save("a.nc", [[[-999, -99], [20, 30]]])
+    assert "--replace -99" in convert("a.nc", "--missing=-999", status=2)
+    x = convert("a.nc", "--missing=-999", "--replace", -99, 0)
+    np.testing.assert_array_equal(x, [[[[np.nan, 0], [20, 30]]]])
+
+
+@pytest.mark.parametrize("mark, usual", [(99.99, 0.5), (9999, 101300)])
+def test_a_mark_is_refused_on_either_side_of_the_data(mark, usual):
+    save("a.nc", [[[mark, usual], [usual, usual]]])
+    assert f"--missing={mark}" in convert("a.nc", status=2)
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [{"units_metadata": "temperature: difference"}, {"standard_name": "air_temperature_anomaly"}],
+)
+def test_a_difference_of_temperatures_has_no_offset(attrs):
+    save("a.nc", np.ones((1, 2, 2)), units="K", **attrs)
+    np.testing.assert_allclose(convert("a.nc", "--to-units", "v=degF"), 1.8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("hour, wanted", [(" 12", "12:00"), ("T06Z", "06:00"), (" 1230", "12:30")])
+def test_an_origins_time_of_day_needs_no_colon(hour, wanted):
+    (date,) = clocks.decode(np.array([24.0]), f"hours since 2001-02-30{hour}", "360_day")
+    assert date.isoformat() == f"2001-03-01T{wanted}:00"
+
+
+def test_a_region_across_greenwich_has_rising_longitudes():
+    lon = np.arange(0, 360, 10.0)
+    save("a.nc", np.tile(lon, (1, 2, 1)), lat=[40, 50], lon=lon)
+    assert convert("a.nc", "--region", 30, 60, -10, 10)[0, 0, 0].tolist() == [350, 0, 10]
+    export("b.nc")
+    assert xr.load_dataset("b.nc")["lon"].values.tolist() == [-10, 0, 10]
+
+
+def test_a_geotiff_in_degrees_has_latitudes():
+    place = {"crs": "EPSG:4326", "transform": rasterio.Affine(1, 0, 0, 0, -1, 44)}
+    with rasterio.open("a.tif", "w", "GTiff", 2, 2, 1, dtype="float32", **place) as file:
+        file.write(np.ones((1, 2, 2), np.float32))
+    convert("a.tif", "--variables", "bands")
+    about = common.read_description("x.npy")
+    assert about["latitudes"] == [[43.5], [42.5]] and about["axes"] == ["south", "east"]
+
+
+def write_grib(messages):
+    with open("a.grib", "wb") as file:
+        for keys, value in messages:
+            message = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
+            for key, setting in keys.items():
+                eccodes.codes_set(message, key, setting)
+            eccodes.codes_set_values(
+                message, np.full(eccodes.codes_get_size(message, "values"), value)
+            )
+            eccodes.codes_write(message, file)
+
+
+def test_grib_fields_of_one_name_are_told_apart_by_their_steps():
+    kinds = {"instant": ("6", 1.0), "avg": ("0-6", 3.0)}
+    write_grib(
+        ({"centre": "kwbc", "shortName": "prate", "stepType": kind, "stepRange": steps}, value)
+        for kind, (steps, value) in kinds.items()
+    )
+    for kind, (_, value) in kinds.items():
+        assert (convert("a.grib", "--variables", f"{kind}/prate") == value).all()
+
+
+def test_forecasts_that_do_not_overlap_are_one_series():
+    starts = [{"dataDate": 20010101, "dataTime": 600 * (hour // 6)} for hour in range(3, 14)]
+    write_grib((start | {"step": at % 6}, float(at)) for at, start in enumerate(starts, start=3))
+    assert convert("a.grib", "--variables", "t")[:, 0, 0, 0].tolist() == list(range(3, 14))
+    assert common.read_description("x.npy")["times"][0] == "2001-01-01T03:00:00"
+
+
+def test_unnamed_axes_are_not_guessed_to_be_a_box():
+    data = (("phony_dim_0", "phony_dim_1", "phony_dim_2"), np.ones((5, 4, 4)))
+    xr.Dataset({"v": data}).to_netcdf("a.nc")
+    assert "--time phony_dim_0" in convert("a.nc", status=2)
+    assert convert("a.nc", "--grid", *data[0]).shape == (1, 1, 5, 4, 4)
+    xr.Dataset({"v": data, "times": (data[0][:1], np.arange(5) / 2)}).to_netcdf("b.nc")
+    assert convert("b.nc").shape == (5, 1, 4, 4)
+
+
+def test_tables_of_stations_are_joined():
+    save("grid.nc", np.zeros((1, 2, 2)), lat=[40, 41], lon=[0, 1])
+    Path("a.csv").write_text("lon,lat,date,v\n0,40,2001-01-01,5\n")
+    Path("b.csv").write_text("sep=;\nlon;lat;date;v\n1;41;2001-01-01;6,5\n")
+    x = convert("a.csv", "b.csv", "--onto", "grid.nc")
+    np.testing.assert_array_equal(x, [[[[5, np.nan], [np.nan, 6.5]]]])
+    Path("b.csv").write_text("lon,lat,date,v\n0,40,2001-01-01,7\n")
+    assert "disagree" in convert("a.csv", "b.csv", "--onto", "grid.nc", status=2)
+    Path("b.csv").write_text("Spring 2001\nlon,lat,date,v\n0,40,2001-01-01,7\n")
+    assert "title" in convert("b.csv", "--onto", "grid.nc", status=2)
+
+
+def test_units_with_dollar_signs_are_drawn_as_text(rng):
+    save("a.nc", rng.random((24, 2, 2)), units="$ per ha, in 2020_$")
+    convert("a.nc")
+    call("change", "x.npy", "x.npy", "--plot", "change.png")
+    assert Path("change.png").stat().st_size

@@ -10,6 +10,7 @@ import pytest
 import torch
 from cases import CASES, with_files
 from launch import call, checkpoint, decode, examples_of, fit_norm, metrics
+from samples import convert
 
 import common
 import train_consistency
@@ -253,3 +254,53 @@ def test_crop_bounds_what_a_consistency_run_reads_at_once(rng, monkeypatch):
     files = {"train_data": "x.npy", "valid_data": "x.npy"}
     call("train_consistency", **TINY | files, crop=16, transform="log")
     assert max(sizes) == 256**2
+
+
+SMALL = {"widths": [4], "steps": 1, "run_dir": "run"}
+
+
+def test_a_predictor_that_is_absent_is_refused_but_a_blank_sample_is_not(rng):
+    np.save("x.npy", x := rng.normal(size=(4, 2, 8, 8)))
+    call("train_fields", **SMALL, train_data="x.npy", train_input="x.npy")
+    x[2, 1] = np.nan
+    np.save("new.npy", x)
+    error = call("train_fields", "predict", run_dir="run", input="new.npy", status=2).err
+    assert "row 2" in error and "no value in channel 1" in error
+    x[2] = np.nan
+    np.save("new.npy", x)
+    call("train_fields", "predict", run_dir="run", input="new.npy")
+    assert np.isnan(np.load("run/prediction.npy")).all((1, 2, 3)).tolist() == [0, 0, 1, 0]
+
+
+def test_validation_on_training_samples_is_told_from_another_member(rng, capsys):
+    axis = np.arange(4.0)
+    x = rng.normal(size=(6, 4, 4))
+    for name, values in {"train": x, "same": x[:2], "member": x[:2] + 1}.items():
+        convert(name, {"tas": values}, axis, axis)
+    later = {"path": "train.npy", "rows": [3, 6]}
+    for source, count in (("same.npy", 2), ("member.npy", 0), (later, 3)):
+        common.warn_of_leak(common.Fields("a", "train.npy", 2), common.Fields("b", source, 2))
+        said = capsys.readouterr().out
+        assert f"{count} of the" in said if count else not said
+
+
+@pytest.mark.parametrize("fill", [-9999, 9999])
+def test_a_fill_value_is_noticed_below_the_data_too(rng, fill):
+    x = rng.normal(101300, 800, (4, 1, 8, 8))
+    x[2, 0, 0, 0] = fill
+    np.save("x.npy", x)
+    assert f"holds {fill} in channel 0; if" in call("train_score", **SMALL, train_data="x.npy").out
+
+
+def test_shifted_rows_pair_no_two_files(rng):
+    for number in range(3):
+        np.save(f"x_{number}.npy", rng.normal(size=(3, 1, 4, 4)))
+    now, following = ({"path": "x_*.npy", "rows": [first, first + 8]} for first in (0, 1))
+    assert examples_of(train_fields, train_input=now, train_data=following).rows == [
+        0,
+        1,
+        3,
+        4,
+        6,
+        7,
+    ]

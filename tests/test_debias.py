@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import samples
 import xarray as xr
 from launch import call
 
@@ -134,3 +135,15 @@ def test_a_century_keeps_its_trend(rng):
 
     assert warming(correct_dated("--transform", "none")) == pytest.approx(warming(future), rel=0.05)
     assert warming(correct_dated("--transform", "none", "--years", 50)) > 2 * warming(future)
+
+
+def test_a_bias_that_depends_on_the_hour_is_removed(rng):
+    hours = np.arange(8 * 20)[:, None, None] * 3
+    axis = np.arange(2.0)
+    for name, peak in {"observed": 15, "model": 12}.items():
+        x = 5 * np.cos(2 * np.pi * (hours - peak) / 24) + rng.normal(size=(len(hours), 2, 2))
+        samples.convert(name, {"tas": x}, axis, axis, step="3h")
+    files = ["--reference=observed.npy", "--historical=model.npy", "--output=y.npy"]
+    call("debias", *files, "--transform=none")
+    bias = (np.load("y.npy") - np.load("observed.npy")).reshape(20, 8, -1).mean((0, 2))
+    assert abs(bias).max() < 1e-3

@@ -1,12 +1,16 @@
 """Input past a stated limit is refused quickly."""
 
+import importlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from launch import call, intercept
+from launch import CPU, assert_same_losses, call, checkpoint, intercept
+
+import common
 
 
 @pytest.mark.parametrize(
@@ -55,3 +59,46 @@ def test_deep_json_in_a_file_is_named():
     Path("config.json").write_text('{"score": ' + '{"a": ' * 5000 + "1" + "}" * 5001)
     assert "config.json nests" in call("train_score", status=2).err
     assert "config.json nests" in call("holdout", ".", status=2).err
+
+
+@pytest.mark.parametrize(
+    "module, keys",
+    [
+        ("train_fields", {"widths": [8] * 14, "factor": 2}),
+        ("train_fields", {"blocks": 1024, "factor": 2}),
+        ("train_consistency", {"widths": [8] * 18}),
+        ("train_score", {"widths": [8] * 20}),
+    ],
+)
+def test_margins_and_padding_count_towards_the_memory(module, keys, rng):
+    np.save("x.npy", rng.normal(size=(4, 1, 16, 16)))
+    assert "micro_batch=1 does not fit" in call(module, **keys, train_data="x.npy", status=2).err
+
+
+def test_micro_batch_follows_the_memory_and_holds_the_activations(case, monkeypatch):
+    """Autograd itself says how much one more sample holds."""
+    script = importlib.import_module(case.module)
+    cfg = script.Settings(**case.settings)
+    examples, _ = script.load_data(cfg, CPU, {}, {})
+    job = script.join_job(cfg, training=True)
+    monkeypatch.setattr(common, "fit_into_memory", fit := mock.Mock(wraps=common.fit_into_memory))
+    trainer = script.build_trainer(cfg, job, examples, {}, {})
+    torch.distributed.destroy_process_group()
+    estimate = fit.call_args.args[3]
+
+    def held(count):
+        sizes = {}
+
+        def note(x):
+            sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            trainer.local_losses(examples.batch(0, range(count)))
+        return sum(sizes.values())
+
+    assert 0.7 < estimate / (held(2) - held(1)) < 4
+    monkeypatch.setattr(common, "device_memory", lambda _: 4.5 * estimate)
+    case.train()
+    assert checkpoint("run")["config"]["micro_batch"] in (1, 2, 3)
+    assert_same_losses("run", case.run_dir)

@@ -12,6 +12,7 @@ from launch import (
     checkpoint,
 )
 from torch._dynamo.utils import counters
+from torch_ema import ExponentialMovingAverage
 
 import train_score
 
@@ -79,3 +80,15 @@ def test_each_network_compiles_once_and_whole_and_has_the_eager_gradients(case, 
     # The GAN uses a weight several times in a pass, and eager mode sums those gradients in bf16.
     tolerance = 1e-2 if case.module == "train_gan" else 1e-5
     assert (compiled - eager).norm() < tolerance * eager.norm()
+
+
+def test_the_weight_average_is_torch_emas(case):
+    script = importlib.import_module(case.module)
+    weights = [torch.nn.Parameter(torch.randn(3, 2)), torch.nn.Parameter(torch.randn(4), False)]
+    ours, theirs = (kind(weights, 0.6) for kind in (script.WeightAverage, ExponentialMovingAverage))
+    for _ in range(20):
+        for weight in weights:
+            weight.data.normal_()
+        ours.update()
+        theirs.update()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

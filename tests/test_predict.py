@@ -7,6 +7,7 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -214,3 +215,23 @@ def test_the_output_may_not_name_the_runs_data_even_from_another_folder(case):
     torch.save(state, "run/checkpoint.pt")
     assert "would overwrite" in predict(case, run_dir="run", output="train.npy", status=2).err
     assert Path("train.npy").read_bytes() == before
+
+
+@pytest.mark.parametrize("moment", ["replace", "write_description"])
+def test_a_kill_as_predict_ends_loses_nothing(solo, monkeypatch, moment):
+    call(solo.module, "predict", **solo.predicting, output="whole.npy")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        owner = Path if moment == "replace" else common
+        patch.setattr(owner, moment, mock.Mock(side_effect=KeyboardInterrupt))
+        call(solo.module, "predict", **solo.predicting, output="y.npy")
+    assert "resuming at 7" in call(solo.module, "predict", **solo.predicting, output="y.npy").out
+    assert Path("y.npy").read_bytes() == Path("whole.npy").read_bytes()
+    assert common.read_description("y.npy") and not Path("y.npy.finishing").exists()
+
+
+def test_a_sigterm_alone_leaves_no_mark_of_a_clean_stop():
+    """torchrun sends it to the other ranks when one crashes."""
+    stop = common.StopRequest(None)
+    stop.marker = Path("stopped")
+    stop.note(signal.SIGTERM, None)
+    assert stop and not stop.marker.exists()

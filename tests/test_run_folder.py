@@ -317,3 +317,38 @@ def test_a_run_in_a_folder_named_tilde_resumes():
     shutil.move("score", "~/score")
     assert "resuming" in call("train_score", run_dir="~/score").out
     assert json.loads(Path("~/score/config.json").read_text())["run_dir"] == "~/score"
+
+
+def test_a_job_follows_its_folder_when_that_is_renamed(case, monkeypatch):
+    def rename(loss):
+        if not Path("moved").exists():
+            Path("run").rename("moved")
+            Path("run").mkdir()
+        return loss
+
+    intercept(case, monkeypatch, [2], rename)
+    case.train()
+    assert not list(Path("run").iterdir())
+    assert_same_run("moved", case.run_dir)
+
+
+def test_another_runs_best_is_not_taken_for_this_ones(solo):
+    solo.train()
+    Path("run/checkpoint.pt").unlink()
+    assert "best.pt is from an earlier run" in solo.train(seed=1, status=2).err
+    solo.train()
+    assert_same_run("run", solo.run_dir)
+
+
+def test_predict_says_that_a_run_is_unfinished(case):
+    case.train(max_minutes=1e-9)
+    stopped = call(case.module, "predict", **case.predicting | {"run_dir": "run"}).out
+    assert "unfinished, at 1 of 12 steps" in stopped
+    assert "unfinished" not in call(case.module, "predict", **case.predicting, output="y.npy").out
+
+
+def test_auto_written_out_is_the_same_as_left_out(solo):
+    auto = dict.fromkeys(("lr", "weight_decay", "transform", "patch", "bounds"), "auto")
+    solo.train(**auto, max_minutes=1e-9)
+    solo.train(**auto)
+    assert_same_run("run", solo.run_dir)

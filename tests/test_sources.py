@@ -153,3 +153,21 @@ def test_readers_take_one_core_each_and_leave_the_others_theirs():
             assert later.submit(torch.get_num_threads).result() == 2
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(
+    "text", ["h\n0,31\n0,05\n", "sep=;\nh\n0,31\n0,05\n", "# A title\nh\n0.31\n0.05"]
+)
+def test_one_named_column_reads_with_either_decimal_mark(text):
+    Path("p.csv").write_text(text)
+    table, names = common.open_table("p.csv")
+    assert (table.tolist(), names) == ([[0.31], [0.05]], ["h"])
+
+
+@pytest.mark.parametrize(
+    "text, cause", [("0,31\n0,05\n", "decimal comma"), ("Spring 2001\nh,s\n0.3,0.8\n", "title")]
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(text, cause):
+    Path("p.csv").write_text(text)
+    with pytest.raises(common.InputError, match=cause):
+        common.open_table("p.csv")

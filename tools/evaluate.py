@@ -31,6 +31,7 @@ from common import Array, Fields, InputError, Json, exit_on_bad_input, parse_val
 
 from . import convert
 from .conversion.owned import PICTURE, require_own
+from .metrics.channels import score_differences
 from .metrics.density import score_density
 from .metrics.errors import Scores, error_means
 from .metrics.report import draw, table, to_json
@@ -154,7 +155,9 @@ def score(args: argparse.Namespace, pred: Array, truth: Fields, baseline: Any) -
     small = math.prod(pred.shape[3:], start=len(pred)) <= CHUNK  # large samples go one at a time
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS) if small else 1) as pool:
         channels = list(pool.map(score, range(truth.channels)))
+    across = score_differences(pred, truth) if truth.channels > 1 else [{}]
     for channel, scores in enumerate(channels):
+        scores |= across[channel]
         scores |= {key: value for key, value in named[channel].items() if key in ("name", "units")}
         rows, ours, theirs = scores["rows"]
         if groups:

@@ -25,6 +25,8 @@ def suitable(s: Scores, rainy: bool) -> dict[str, float]:
         named["CRPS skill"] = s["baseline"]["crps_skill"]
         named |= {"  its 2.5% bound": low, "  its 97.5% bound": high}
     named["MELR"] = s["melr"]
+    if "difference_roughness" in s:
+        named["roughness across channels"] = s["difference_roughness"]
     pairs = {"lag-1 correlation": "lag1_correlation"}
     if rainy:
         pairs |= {"wet fraction": "wet_fraction", "mean dry spell": "dry_spell"}
