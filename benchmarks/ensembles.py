@@ -11,9 +11,10 @@ import common
 from common import Array
 from tools.conversion import grids
 from tools.metrics.calibration import Calibration, Ensemble
+from tools.metrics.channels import score_differences
 from tools.metrics.errors import fair_crps
 
-from .harness import experiment, mean_spectra, peer, runs_of, spread_skill
+from .harness import experiment, mean_spectra, peer, ridge_ensemble, runs_of, spread_skill, trained
 
 STATIONS = 40
 # Each experiment's factors in space and time.
@@ -70,6 +71,74 @@ def spread(_: Path) -> dict[str, Any]:
             title = "{}, {}x in space, {}x in time".format(name, *factors)
             figures[title] = {key: downscale(name, run, *factors) for key, run in runs.items()}
     common.require(figures, f"no run of {', '.join(CASES)} is in runs/; train one")
+    return figures
+
+
+def local_ridge(train: Array, coarse: Array) -> Array:
+    """For each block of 4, a ridge on the differences to its 5x5 neighbours, with its errors."""
+
+    def neighbours(x: Array) -> Array:
+        padded = np.pad(x[:, 0], [(0, 0), (2, 2), (2, 2)], "edge")
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 5), (1, 2))
+        return np.asarray(windows.reshape(*windows.shape[:3], -1) - x[:, 0, ..., None])
+
+    means = grids.block_means(train, 4)
+    past = neighbours(means)
+    now = neighbours(coarse)
+    members = np.empty((16, len(coarse), *train.shape[1:]))
+    for row, column in np.ndindex(coarse.shape[2:]):
+        block = np.s_[..., 4 * row : 4 * row + 4, 4 * column : 4 * column + 4]
+        detail = train[block].reshape(-1, 16) - means[:, :, row, column]
+        drawn = ridge_ensemble(past[:, row, column], detail, now[:, row, column])
+        members[block] = (drawn + coarse[:, :, row, column]).reshape(members[block].shape)
+    return members
+
+
+def dressed_bicubic(train: Array, coarse: Array) -> Array:
+    """Each cell draws the truth of training cells that had nearly its interpolated value."""
+
+    def bicubic(x: Array) -> Array:
+        return F.interpolate(torch.tensor(x), scale_factor=4, mode="bicubic").numpy()
+
+    past = bicubic(grids.block_means(train, 4)).ravel()
+    order = past.argsort(kind="stable")
+    now = bicubic(coarse)
+    first, last = (np.searchsorted(past[order], now, side) for side in ("left", "right"))
+    near = 100  # cells on either side, in order of value
+    places = np.random.default_rng(0).integers(first - near, last + near, (8, *now.shape))
+    return np.asarray(train.ravel()[order][places.clip(0, len(order) - 1)])
+
+
+def rivals(_: Path) -> dict[str, Any]:
+    """Fitted, probabilistic methods for the downscalings at 4x."""
+    figures = {}
+    for name, method in {"fields_t2m": local_ridge, "fields_mrms": dressed_bicubic}.items():
+        cfg = experiment(name)[1]
+        train, truth = (np.load(path).astype(float) for path in (cfg.train_data, cfg.valid_data))
+        figures[method.__name__] = scores(method(train, grids.block_means(truth, 4)), truth, 4)
+    return figures
+
+
+def colours(folder: Path) -> dict[str, Any]:
+    """Visible and near-infrared bands at 4x, with the CRPS across channels and without."""
+    figures = {}
+    for sensor, bands in {"sentinel2_msi": [1, 2, 3, 7], "landsat8_oli": [1, 2, 3, 4]}.items():
+        train, truth = (
+            np.load(f"data/sat_{sensor}/{split}.npy")[:, bands].astype(float)
+            for split in ("train", "valid")
+        )
+        for weight in (0, "auto"):
+            keys = {"train_data": train, "valid_data": None, "channel_weight": weight}
+            run_dir = f"{folder}/{sensor}_{weight}"
+            script, cfg = experiment("fields_mrms", **keys, steps=600, run_dir=run_dir)
+            members = script.generate(
+                trained(script, cfg)[0], grids.block_means(truth, 4), members=8
+            )
+            across = score_differences(members, common.Fields("truth", truth, 2))
+            figures[f"{sensor}, channel_weight={weight}"] = {
+                "crps": fair_crps(members, truth).mean(),
+                "difference_roughness": [each["difference_roughness"] for each in across],
+            }
     return figures
 
 

@@ -162,3 +162,26 @@ def mean_spectra(pred: Array, truth: Array, periodic: bool) -> Array:
     fields = np.ndindex(truth.shape[:2])
     each = [spectra(pred[:, *at].astype(float), truth[at].astype(float), periodic) for at in fields]
     return np.asarray(np.mean(each, axis=0))
+
+
+def ridge_ensemble(x: Array, y: Array, new: Array, members: int = 16) -> Array:
+    """(members, len(new), targets): a ridge regression, plus the errors of random training rows.
+
+    The ridge is chosen, and the errors are taken, on five consecutive folds.
+    """
+
+    def predict(known: Array, rows: Array, ridge: float) -> Array:
+        centre = x[known].mean(0)
+        u, s, vt = np.linalg.svd(x[known] - centre, full_matrices=False)
+        gains = s / (s**2 + ridge * (s**2).mean())
+        mean = y[known].mean(0)
+        return np.asarray(((rows - centre) @ vt.T * gains) @ (u.T @ (y[known] - mean)) + mean)
+
+    folds = np.arange(len(x)) * 5 // len(x)
+    errors = {}
+    for ridge in np.geomspace(1e-3, 30, 10):
+        guesses = [predict(folds != fold, x[folds == fold], ridge) for fold in range(5)]
+        errors[ridge] = y - np.concatenate(guesses)
+    best = min(errors, key=lambda ridge: (errors[ridge] ** 2).mean())
+    picks = np.random.default_rng(0).integers(len(x), size=(members, len(new)))
+    return np.asarray(predict(folds >= 0, new, best) + errors[best][picks])

@@ -28,6 +28,12 @@ Skill:
     t2m          fields_t2m with a discriminator and without, beside bicubic interpolation
     spread       the downscalers' runs on real data: CRPS, spectra and spread/skill
     calibration  those of fields_t2m and consistency_mrms, before and after calibrate.py
+    rivals       a ridge for fields_t2m's task, and dressed interpolation for fields_mrms's
+    colours      whether the bands of super-resolved images vary together
+    flow         the run fields_flow: its error at step 10, and its climate after 500 steps
+    flames       the same for the Kuramoto-Sivashinsky equation, which it simulates and learns
+    atlantic     a ridge for the forecasts of fields_atlantic
+    gaps         trains score_gaps, and scores the cloudy cells that it fills
     observing    hourly temperature from daily means and from stations, by the run score_t2m
     bands        the runs of train_gan.py, beside regression and boosting (the `bench` extra)
     disagree     writes the data of gan_disagreeing
@@ -71,7 +77,8 @@ FILES = {  # of benchmarks/, each with its benchmarks
     "memory": ("activations", "memory", "tools"),
     "peers": ("quality", "sampling", "shortcuts"),
     "skill": ("wiener", "shells", "rain", "boxes", "superres", "t2m"),
-    "ensembles": ("spread", "calibration", "observing"),
+    "ensembles": ("spread", "calibration", "observing", "rivals", "colours"),
+    "stepping": ("flow", "flames", "atlantic", "gaps"),
     "sensors": ("bands", "disagree"),
     "iberia": ("iberia", "correction"),
     "conditioning": ("cosmologies", "holes", "finetune", "hourly", "geography", "darcy"),
