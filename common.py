@@ -2552,6 +2552,17 @@ class StopRequest(contextlib.ExitStack):
         write_atomically(path, f"{cause}\n".encode(), folder)
 
 
+@functools.cache
+def shield_compilers() -> None:
+    """torchrun signals a rank's whole process group, and a compiler that dies would crash the job.
+
+    Children inherit this thread's blocked signals. An idle thread still takes them for the rank.
+    """
+    if dist.is_torchelastic_launched():
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
+
 def read_log(content: bytes) -> list[Json]:
     """The whole lines of metrics.jsonl. A crash can leave half of one, or a run of NUL bytes."""
     lines = []

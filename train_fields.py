@@ -1204,6 +1204,7 @@ def compiler_failure(device: torch.device) -> str:
 def maybe_compile(cfg: Settings, job: Job, network: Network) -> Network:
     if cfg.compile is False or (cfg.compile == "auto" and job.device.type != "cuda"):
         return network
+    common.shield_compilers()
     if failure := compiler_failure(job.device):
         require(cfg.compile == "auto", f"torch.compile fails here ({failure}); set compile=false")
         say(f"running uncompiled, as torch.compile fails here: {failure}")

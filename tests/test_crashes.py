@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from launch import (
     ENVIRONMENT,
@@ -22,6 +23,7 @@ from launch import (
     run,
     running,
     wait_for_step,
+    wait_until,
     words,
     workers,
 )
@@ -134,3 +136,24 @@ def test_a_full_disk_and_a_read_only_one(solo):
     assert done.stdout.count("exit 2") == 2
     solo.train(run_dir="after")
     assert_same_run(solo.run_dir, "after")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+def test_a_sigusr1_during_compilation_stops_the_run_cleanly(monkeypatch, rng):
+    """torchrun passes it on to the compilers too. This one waits, so that it surely gets it."""
+    np.save("x.npy", rng.random((4, 1, 8, 8)))
+    compiler = Path("g++").resolve()
+    pause = "if [ -f run/config.json ] && mkdir compiling; then sleep 5; fi"
+    compiler.write_text(f'#!/bin/bash\ncd "{Path.cwd()}" && {pause}\ncd "$OLDPWD"\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setitem(ENVIRONMENT, "CXX", str(compiler))
+    monkeypatch.setitem(ENVIRONMENT, "TORCHINDUCTOR_CACHE_DIR", str(Path("cache").resolve()))
+    keys = {"train_data": "x.npy", "widths": [4], "compile": True, "run_dir": "run"}
+    options = ["--signals-to-handle=SIGUSR1", "--shutdown-timeout=500"]
+    with running("train_score.py", ranks=1, options=options, **keys) as process:
+        wait_until(process, Path("compiling").exists)
+        process.send_signal(signal.SIGUSR1)
+        output = process.communicate(timeout=600)[0]
+    assert Path("run/stopped").exists(), output
+    assert checkpoint("run")["step"] in (1, 2)

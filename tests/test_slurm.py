@@ -133,3 +133,12 @@ def test_predict_requeues_until_its_file_is_whole():
     assert outcome(submit_again("--time=60", *words, "output=whole.npy")) == ("COMPLETED", 0)
     resumed, whole = (np.load(f"my checkout/{name}.npy") for name in ("long", "whole"))
     np.testing.assert_allclose(resumed, whole, atol=1e-5)
+
+
+def test_inside_salloc_the_ranks_are_counted_on_a_node():
+    """This stand-in for torch's count finds two GPUs on the nodes, and none where salloc runs."""
+    assert outcome(submit("--time=60", "steps=2")) == ("COMPLETED", 0)
+    plan = Path("my checkout/tools/plan.py")
+    count = '2 * ("SLURMD_NODENAME" in os.environ)'
+    plan.write_text(plan.read_text().replace("torch.cuda.device_count()", count))
+    assert "2 ranks on cpu" in slurm("salloc", "my checkout/run.sh", "tiny", "steps=2")
