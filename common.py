@@ -2477,7 +2477,7 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
         config.setdefault("crps_fairness", 1.0)
     if config["script"] == "train_score.py":
         config.setdefault("fill_gaps", False)
-        config.setdefault("detrend", 0.0)
+        config.setdefault("detrend", 0)
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
     if config["script"] == "train_consistency.py":

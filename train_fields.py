@@ -2086,7 +2086,7 @@ def choose_stepping(cfg: Settings, data: Fields, norm: Normalization) -> None:
         changes, fixed = measure_changes(data, norm)
         # A network that has seen noisy inputs damps its own errors. It must not drown a step.
         smallest = min(changes[changes > 0].tolist(), default=0.0)
-        cfg.choose("input_noise", float(f"{min(0.1 * smallest, 0.02):.2g}"))
+        cfg.choose("input_noise", float(f"{min(0.2 * smallest, 0.04):.2g}"))
         evidence = "no step changes those channels' domain means" if fixed.any() else ""
         cfg.choose("hold_mean", tuple(fixed.tolist()) if fixed.any() else False, evidence)
     common.one_each(cfg.hold_mean, data.channels, "hold_mean", "one for each channel")

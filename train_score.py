@@ -62,7 +62,7 @@ class Settings(common.PairSettings):
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: ZeroTo1024 = 0  # a prior learns windows of 2 * markov_order + 1 steps
     fill_gaps: bool = AUTO  # fill cells that every training sample lacks; false: they are land
-    detrend: NonNegative = AUTO  # a prior learns what smoothing over so many cells leaves; 0: all
+    detrend: ZeroTo1024 = AUTO  # blocks of this side are kriged, and a prior learns only the rest
 
     # Model
     widths: Widths = AUTO  # channels at each level of the U-Net
@@ -127,7 +127,7 @@ EMBEDDING = 64  # numbers that carry the noise level and the parameters to each 
 FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
 COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
 LAND_SAMPLES = 10  # a cell that so many samples all lack is taken for land
-DETREND = 8.0  # cells: about what the network of a lone scene can bridge by itself
+TREND_BLOCKS = 2500  # the most that are kriged by default, as that takes their cube in time
 MOST_MISS = 2  # times obs_noise, by which a member may miss an observed cell
 RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
 
@@ -431,37 +431,73 @@ class Regression(nn.Module):
         return y
 
 
-def smooth_trend(x: Tensor, finest: float, wraps: Wraps) -> Tensor:
-    """A smooth fit to the known cells of (N, C, *grid), which bridges gaps of any width.
+class Trend:
+    """The large scales of one channel of a scene, by kriging the means of its blocks.
 
-    It is a plane, and then Barnes's successive corrections (J. Appl. Meteor. 3, 396), by Gaussians
-    of 4, 2 and 1 times `finest` cells.
+    It bridges gaps that are wider than the network sees. The covariance is a plane's plus a Matérn
+    one, whose smoothness, range and nugget are the likeliest of a few.
     """
-    known = (~x.isnan()).float()
-    x = x.nan_to_num()
-    grid = x.shape[2:]
-    lines = [torch.linspace(-1, 1, side, device=x.device) for side in grid]
-    slopes = itertools.compress(torch.meshgrid(*lines, indexing="ij"), np.logical_not(wraps))
-    plane = torch.stack([x.new_ones(grid), *slopes]).flatten(1).double()
-    weighted = plane * known.flatten(2)[:, :, None]
-    inverse = torch.linalg.pinv(weighted @ plane.T, hermitian=True)
-    trend = (
-        ((inverse @ (weighted @ x.flatten(2)[..., None].double())).mT @ plane).view_as(x).float()
-    )
 
-    def blur(y: Tensor, width: float) -> Tensor:
-        for axis, (side, wrap) in enumerate(zip(grid, wraps, strict=True), start=2):
-            cells = torch.arange(side, device=y.device)
-            distance = (cells - cells[:, None]).abs()
-            distance = distance.minimum(side - distance) if wrap else distance
-            kernel = (-0.5 * (distance / width) ** 2).exp() / (width * math.sqrt(2 * math.pi))
-            y = (y.movedim(axis, -1) @ kernel).movedim(-1, axis)
-        return y
+    def __init__(self, x: Tensor, side: int, wraps: Wraps) -> None:
+        self.side = side
+        self.wraps = wraps
+        self.grid = x.shape
+        both = torch.stack([x.nan_to_num(), ~x.isnan()]).double()
+        sums, counts = block_sums(both[None], side)[0]
+        self.blocks = counts.shape
+        require(counts.any(), "with detrend, each channel of each scene needs some known cells")
+        common.require_memory(64 * counts.numel() ** 2, "the trend", "the input's size")
+        seen = counts.flatten() > 0
+        means = (sums / counts).flatten()[seen]
+        sparseness = side ** len(wraps) / counts.flatten()[seen] - 0.9  # a full block is near exact
 
-    least_cover = 0.03  # where less of a Gaussian is known than this, its correction fades
-    for width in (4 * finest, 2 * finest, finest):
-        trend = trend + blur((x - trend) * known, width) / (blur(known, width) + least_cover)
-    return trend
+        lines = [torch.arange(n, dtype=torch.float64, device=x.device) for n in self.blocks]
+        places = torch.cartesian_prod(*lines)
+        flat = []  # coordinates, in blocks; a periodic axis is a circle
+        slopes = [torch.ones_like(places[:, 0])]
+        for along, n, wrap in zip(places.T, self.blocks, wraps, strict=True):
+            radius = n / (2 * math.pi)
+            circle = [radius * (along / radius).cos(), radius * (along / radius).sin()]
+            flat += circle if wrap else [along]
+            slopes += [] if wrap else [along / n - 0.5]
+        points = torch.stack(flat, dim=1)
+        distances = torch.cdist(points, points)
+        plane = 1e3 * torch.stack(slopes).T @ torch.stack(slopes)
+
+        def covariance(smooth: bool, reach: float) -> Tensor:
+            return plane + (1 + smooth * distances / reach) * (-distances / reach).exp()
+
+        def factorize(smooth: bool, reach: float, nugget: float) -> tuple[Tensor, Tensor]:
+            observed = covariance(smooth, reach)[seen][:, seen] + torch.diag(nugget * sparseness)
+            root = torch.linalg.cholesky(observed)
+            return root, torch.linalg.solve_triangular(root, means[:, None], upper=False)
+
+        def misfit(choice: tuple[bool, float, float]) -> float:
+            root, white = factorize(*choice)
+            return float(root.diagonal().log().mean() + white.square().mean().log() / 2)
+
+        choices = itertools.product((False, True), (1, 2, 4, 8, 16), (0.003, 0.02, 0.1))
+        smooth, reach, nugget = min(choices, key=misfit)
+        root, white = factorize(smooth, reach, nugget)
+        prior = covariance(smooth, reach)
+        explained = torch.linalg.solve_triangular(root, prior[seen], upper=False)
+        self.mean = (explained.T @ white)[:, 0]
+        posterior = prior - explained.T @ explained + 1e-6 * torch.eye(len(prior)).to(prior)
+        self.spread = torch.linalg.cholesky(posterior) * white.square().mean().sqrt()
+
+    def draw(self, stream: torch.Generator | None = None) -> Tensor:
+        """On the scene's grid: a draw from the posterior, or with no `stream` its mean."""
+        means = self.mean
+        if stream:
+            noise = torch.randn(len(means), generator=stream, device=means.device)
+            means = means + self.spread @ noise.double()
+        means = means.view(self.blocks).float()
+        places = [(np.arange(n) + 0.5) / self.side - 0.5 for n in self.grid]
+
+        def read(cells: Cells) -> Tensor:
+            return means.flatten()[Crop.unturned(cells).places(self.blocks, means.device)]
+
+        return common.interpolate_cells(read, places, self.blocks, self.wraps)
 
 
 def added_guess(guess: Tensor, norm: Normalization) -> Tensor:
@@ -1380,7 +1416,7 @@ class Examples(common.Examples):
         table = self.context.parameters
         self.table = None if table is None else table.to(self.reader)
         self.amplitude = functools.cache(self.measure_amplitude)
-        self.trend = functools.lru_cache(LAND_SAMPLES)(self.fit_trend)
+        self.trend = functools.cache(self.fit_trend)
 
     def read_features(self, row: int) -> Tensor:
         parameters = None if self.table is None else self.table[row, None]
@@ -1404,7 +1440,8 @@ class Examples(common.Examples):
         return mean, (x - mean).square().nanmean(grid, keepdim=True).sqrt().clamp(min=1e-6)
 
     def fit_trend(self, row: int) -> Tensor:
-        return smooth_trend(self.read("data", [row]), self.cfg.detrend, self.cfg.wraps)
+        channels = self.read("data", [row])[0]
+        return torch.stack([Trend(x, self.cfg.detrend, self.cfg.wraps).draw() for x in channels])
 
     def read_window(self, row: int, cells: Cells) -> Tensor:
         """(window, C, *sides), normalized."""
@@ -1414,7 +1451,7 @@ class Examples(common.Examples):
             x = (x - mean) / std
         if self.cfg.detrend:
             places = Crop.unturned(cells).places(self.grid, x.device)
-            x = x - self.trend(row).flatten(2)[..., places]
+            x = x - self.trend(row).flatten(1)[:, places]
         return x
 
     def draw(self, mixture: Mixture, crop: Crop) -> dict[str, Tensor]:
@@ -1611,8 +1648,9 @@ def choose_gaps(cfg: Settings, data: Fields, norm: Normalization) -> None:
         cfg.choose("fill_gaps", False, "cells that no sample has stay NaN, as land does")
     cfg.choose("fill_gaps", False)
     if is_prior and cfg.fill_gaps and len(data) == 1:
-        cfg.choose("detrend", DETREND, "one scene teaches only detail, so its trend is fitted")
-    cfg.choose("detrend", 0.0)
+        side = max(math.ceil((math.prod(data.grid) / TREND_BLOCKS) ** (1 / cfg.ndim)), 4)
+        cfg.choose("detrend", side, "one scene teaches only detail, so large scales are kriged")
+    cfg.choose("detrend", 0)
     if cfg.detrend and (cfg.markov_order or not is_prior):
         raise InputError("detrend is for a prior with markov_order=0; set it to 0")
 
@@ -1749,6 +1787,7 @@ class Sampler(common.Sampler):
         cfg.choose("fill_gaps", model.cfg.fill_gaps)
         self.model = model
         self.observed = observed
+        self.trends: list[Trend] = []
         self.device = model.components.device
         self.conditional = "input" in model.norms
         self.norm = model.norms["data"]
@@ -1839,9 +1878,7 @@ class Sampler(common.Sampler):
             means = means.to(self.device)
             observations = observe_blocks(cfg, means, self.norm, self.area)
             if cfg.detrend:
-                trend = smooth_trend(
-                    repeat_blocks(observations.y, cfg.factor), cfg.detrend, cfg.wraps
-                )
+                trend = self.draw_trend(repeat_blocks(observations.y, cfg.factor), member)
 
         def posterior(x: Tensor, sigma: float) -> Tensor:
             def denoise(windows: Tensor, starts: range) -> Tensor:
@@ -1865,6 +1902,12 @@ class Sampler(common.Sampler):
         if means is not None and cfg.factor == 1 and not cfg.time_mean:
             x[:: cfg.time_factor] = self.meet_observations(x[:: cfg.time_factor], means)
         return x.where(self.present, math.nan)
+
+    def draw_trend(self, scenes: Tensor, member: int) -> Tensor:
+        if not self.trends:
+            self.trends = [Trend(x, self.cfg.detrend, self.cfg.wraps) for x in scenes.flatten(0, 1)]
+        (stream,) = generators([self.seed(member) ^ 1], self.device)
+        return torch.stack([trend.draw(stream) for trend in self.trends]).view_as(scenes)
 
     def meet_observations(self, x: Tensor, y: Tensor) -> Tensor:
         """Of single cells. The guidance is linear, so it falls short of extremes, as of rain."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from launch import call
-from samples import smooth
+from samples import blocks, smooth
 
 import common
 import train_score
@@ -12,14 +12,23 @@ import train_score
 TINY = {"widths": [8], "steps": 2, "run_dir": "run", "train_data": "x.npy"}
 
 
-def test_the_trend_is_exact_for_a_plane_and_bridges_a_wide_gap():
-    rows, columns = np.indices((40, 60), np.float32)
-    for field, tolerance in {"plane": 1e-3, "wave": 0.15}.items():
-        x = torch.tensor(rows - 2 * columns if field == "plane" else np.sin(rows / 12))[None, None]
-        seen = x.clone()
-        seen[..., 20:36] = torch.nan
-        trend = train_score.smooth_trend(seen, 3.0, (False, False))
-        assert (trend - x)[..., 5:35, 20:36].abs().max() < tolerance
+def test_the_trend_follows_a_plane_and_is_as_wide_as_its_errors_in_gaps(rng):
+    rows, columns = np.indices((32, 32))
+    hidden = (columns >= 8) & (columns < 24)
+    stream = torch.Generator().manual_seed(0)
+    errors = []
+    for field in smooth(rng, 24, 32)[:, 0]:
+        x = field + 0.3 * rows - 0.2 * columns
+        seen = torch.tensor(np.where(hidden, np.nan, x))
+        trend = train_score.Trend(seen, 4, (False, False))
+        assert abs(blocks(trend.draw().numpy() - x)[:, 3:5]).mean() < 2
+        truth = torch.tensor(blocks(x)).flatten()
+        members = trend.mean[:, None] + trend.spread @ torch.randn(64, 8, generator=stream).double()
+        errors.append((members - truth[:, None]).view(8, 8, 8)[:, 2:6].flatten(0, 1))
+    errors = torch.cat(errors)
+    assert errors.var(1).mean() * 9 / 8 / errors.mean(1).square().mean() == pytest.approx(
+        1, abs=0.4
+    )
 
 
 def test_one_scene_is_filled_with_no_key(rng):
