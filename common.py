@@ -239,6 +239,8 @@ def map_leaves(change: Callable[[Any], object], nest: Json) -> Json:
 
 def _as_json(value: object) -> Any:
     """NumPy's numbers become Python's, and a Path its text."""
+    if type(value) in (int, float, bool, str, types.NoneType):
+        return value
     return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
@@ -290,9 +292,14 @@ def _require_known(name: str, known: Collection[str], what: str) -> None:
         raise InputError(f"unknown {what} '{name}'; the nearest is '{nearest[0]}'")
 
 
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
 def restore(cls: type[T], stored: Json) -> T:
     """A dataclass from a checkpoint's values. What those lack is left to its defaults."""
-    return cls(**{key: stored[key] for key in typing.get_type_hints(cls) if key in stored})
+    return cls(**{key: stored[key] for key in _annotations(cast(type, cls)) if key in stored})
 
 
 def require_same(before: Json, now: Json, where: str, fix: str) -> None:
@@ -323,7 +330,7 @@ class Checked:
 
     def __post_init__(self) -> None:
         self.given: set[str]
-        kinds = typing.get_type_hints(type(self), include_extras=True)
+        kinds = _annotations(cast(type, type(self)))
         for key, value in self.values(sorted(self.given)).items():
             may_be_auto = getattr(type(self), key) == AUTO
             try:
