@@ -1537,7 +1537,8 @@ def guess_bounds(norm: Normalization, fields: Fields, shared: bool = False) -> T
     ).unbind(2)
     ties = at_end.sum(0)
     neighbours = (at_nearest * (nearest == nearest.amin(0))).sum(0)
-    is_bound = (ties >= LEAST_TIES) & (ties >= TIE_RATIO * neighbours) & (high > low)
+    two_valued = nearest.amin(0) == high - low
+    is_bound = (ties >= LEAST_TIES) & ((ties >= TIE_RATIO * neighbours) | two_valued) & (high > low)
     log = norm.log.flatten()
     floor = torch.where(log & (low >= 0), 0, -math.inf).double()
     ceiling = (10 * high).where(log & (high > 0), math.inf)
@@ -2683,7 +2684,7 @@ class RunFolder(contextlib.ExitStack):
             self.trackers = self.enter_context(Trackers(cfg.trackers, self.path, config, step))
 
     def _write_first_files(self, config: Json, step: int) -> None:
-        if not step:
+        if not (step or self.latest.exists()):
             self._require_no_earlier_run()
         metrics = self.metrics or self._open_log("x+b")
         text = json.dumps(config, indent=2) + "\n"

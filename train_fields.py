@@ -122,14 +122,16 @@ class Settings(common.PairSettings):
     @property
     def encodings(self) -> common.Encodings:
         """With `history`, each of the input's steps is encoded as the data is."""
-        if not self.history:
-            return super().encodings
-
-        def repeated(value: T) -> T:
-            return cast(T, value * self.history) if isinstance(value, tuple) else value
-
-        own = (repeated(self.transform), repeated(self.log_epsilon), self.input_vectors or ())
-        return super().encodings | {"input": own}
+        encodings = super().encodings
+        if self.history:
+            transform = self.transform
+            epsilon = self.log_epsilon
+            encodings["input"] = (
+                transform * self.history if isinstance(transform, tuple) else transform,
+                epsilon * self.history if isinstance(epsilon, tuple) else epsilon,
+                self.input_vectors or (),
+            )
+        return encodings
 
 
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.

@@ -48,7 +48,7 @@ def test_the_small_experiments_state_little_but_facts():
 def test_every_choice_is_printed_and_stored_and_a_given_value_wins(case):
     config = checkpoint(case.run_dir)["config"]
     assert {key for key, value in config.items() if value == "auto"} <= {
-        "precision", "compile", "noise_level", "residual", "bounds",
+        "precision", "compile", "noise_level", "residual", "bounds", "tile",
     }  # fmt: skip
     (tuning,) = (line for line in case.printed.splitlines() if line.startswith("tuning:"))
     assert f" lr={config['lr']} " in tuning and " steps=" not in tuning
@@ -93,7 +93,8 @@ def decided(script, x):
 
 def unlike_ours(rng, count, geography):
     """Showers, a mild temperature rounded to 0.1, a saturating fraction, two phases, a tracer."""
-    z = [smooth(rng, count, 8) + geography * smooth(rng, 1, 8) for _ in range(5)]
+    patterns = smooth(rng, 5, 8)
+    z = [smooth(rng, count, 8) + geography * (each - each.mean()) for each in patterns]
     temperature = (2 * z[1] - 2 * z[1].min() + 0.2).round(1)
     fields = [(np.exp(z[0]) - 2).clip(0), temperature, (0.5 + z[2]).clip(0, 1), np.sign(z[3])]
     return np.concatenate([*fields, np.exp(1.5 * z[4])], axis=1)
@@ -198,7 +199,7 @@ def test_members_of_a_model_with_no_noise_are_refused(rng):
 
 @pytest.mark.parametrize("module", DOWNSCALERS)
 def test_what_the_input_holds_on_land_changes_nothing(rng, module):
-    x = 288 + smooth(rng, 8)
+    x = 288 + smooth(rng, 10)
     x[..., :4] = np.nan
     np.save("x.npy", x)
     np.save("masked.npy", blocks(x[:2]))

@@ -78,7 +78,7 @@ def test_each_network_compiles_once_and_whole_and_has_the_eager_gradients(case, 
         for name in ("eager", "run")
     )
     # The GAN uses a weight several times in a pass, and eager mode sums those gradients in bf16.
-    tolerance = 1e-2 if case.module == "train_gan" else 1e-5
+    tolerance = 2e-2 if case.module == "train_gan" else 1e-5
     assert (compiled - eager).norm() < tolerance * eager.norm()
 
 

@@ -85,12 +85,14 @@ def test_max_minutes_stops_after_each_piece_and_changes_no_bit(solo):
 def test_a_signal_leaves_its_mark_at_once_and_then_stops(solo, number):
     def send():
         signal.raise_signal(number)
-        assert Path("out.npy.stopped").read_text() == f"{number.name}\n"
+        # torchrun sends SIGTERM after a crash too, so it counts only once all ranks have stopped.
+        assert Path("out.npy.stopped").exists() == (number != signal.SIGTERM)
 
     handler = signal.getsignal(number)
     with at_write(5, send):
         assert "stopped at 6 of 14" in predict(solo).out
     assert signal.getsignal(number) == handler and not Path("out.npy").exists()
+    assert Path("out.npy.stopped").read_text() == f"{number.name}\n"
 
 
 def test_a_priors_trajectories_resume(rng):
@@ -227,11 +229,3 @@ def test_a_kill_as_predict_ends_loses_nothing(solo, monkeypatch, moment):
     assert "resuming at 7" in call(solo.module, "predict", **solo.predicting, output="y.npy").out
     assert Path("y.npy").read_bytes() == Path("whole.npy").read_bytes()
     assert common.read_description("y.npy") and not Path("y.npy.finishing").exists()
-
-
-def test_a_sigterm_alone_leaves_no_mark_of_a_clean_stop():
-    """torchrun sends it to the other ranks when one crashes."""
-    stop = common.StopRequest(None)
-    stop.marker = Path("stopped")
-    stop.note(signal.SIGTERM, None)
-    assert stop and not stop.marker.exists()

@@ -37,15 +37,15 @@ from launch import (
 
 
 def test_a_kill_in_mid_save_or_mid_line_loses_nothing(solo, monkeypatch):
-    replace = Path.replace
+    replace = os.replace
 
-    def dying_save(partial, path):
-        if path.name == "checkpoint.pt" and path.exists():
+    def dying_save(partial, name, **folders):
+        if name == "checkpoint.pt" and Path("run", name).exists():
             raise KeyboardInterrupt
-        return replace(partial, path)
+        return replace(partial, name, **folders)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "replace", dying_save)
+        patch.setattr(os, "replace", dying_save)
         solo.train()
     assert checkpoint("run")["step"] == 5 and metrics("run")[-1]["step"] == 10
     with open("run/metrics.jsonl", "a") as log:
