@@ -122,7 +122,8 @@ def test_units_order_and_one_more_sample_change_no_decision(module, seed):
     for variant, channels in variants:
         other_settings, other = decided(script, variant)
         for key, value in settings.items():
-            close = pytest.approx(value, rel=0.03) if type(value) in (int, float) else value
+            slack = 0.2 if key == "sigma_max" else 0.03  # that is estimated from 32 samples
+            close = pytest.approx(value, rel=slack) if type(value) in (int, float) else value
             assert other_settings[key] == close, key
         assert other.log.equal(norm.log[channels]) and other.dry.equal(norm.dry[channels])
         assert other.find_bounds("auto").isfinite().flatten(1).T.equal(bounded[channels])
