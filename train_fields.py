@@ -113,6 +113,8 @@ class Settings(common.PairSettings):
     tile: Count | None = AUTO  # side of the output's tiles; null is whole fields; auto: what fits
     script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
 
+    step_channels = 0  # no key: with history, `open_pairs` notes the data's channels here
+
     @property
     def noisy(self) -> bool:
         if self.noise_channels in (None, AUTO):
@@ -126,10 +128,11 @@ class Settings(common.PairSettings):
         if self.history:
             transform = self.transform
             epsilon = self.log_epsilon
+            firsts = [lag * self.step_channels for lag in range(self.history)]
             encodings["input"] = (
                 transform * self.history if isinstance(transform, tuple) else transform,
                 epsilon * self.history if isinstance(epsilon, tuple) else epsilon,
-                self.input_vectors or (),
+                tuple(tuple(first + at for at in v) for first in firsts for v in self.vectors),
             )
         return encodings
 
@@ -2127,8 +2130,7 @@ def open_pairs(cfg: Settings, split: str, train: Split) -> Split:
         if cfg.history:
             steps = fields["data"]
             fields["input"] = common.History(steps, cfg.history, range(len(steps)))
-            shifts = range(0, fields["input"].channels, steps.channels)
-            cfg.input_vectors = tuple(tuple(c + n for c in v) for n in shifts for v in cfg.vectors)
+            cfg.step_channels = steps.channels
         elif "input" not in fields:
             fields["input"] = common.BlockMeans(fields["data"], cfg.factor)
         common.require_refines(fields["data"], fields["input"], cfg.factor)

@@ -155,3 +155,11 @@ def test_leads_scores_persistence_by_its_absolute_error(trained):
     np.testing.assert_allclose(scores["persistence"]["crps"], wanted, rtol=1e-5)
     assert (np.array(scores["model"]["crps"]) < wanted / 2).all()
     assert (trained / "leads.png").exists()
+
+
+def test_each_step_of_the_history_has_the_vectors_and_a_child_may_start_from_it(rng):
+    np.save("x.npy", np.concatenate([drifting(rng, 6) for _ in range(3)], axis=1))
+    keys = KEYS | {"train_data": "x.npy", "vectors": [[1, 2]], "augment": True, "steps": 2}
+    assert examples_of(train_fields, **keys).vectors["input"][0] == ((1, 2), (4, 5))
+    call("train_fields", **keys)
+    assert "finished" in call("train_fields", **keys | {"run_dir": "child"}, init_from="run").out
