@@ -163,6 +163,8 @@ def device_memory(device: torch.device) -> float:
 
 
 def require_memory(size: float, what: str, keys: str, limit: float | None = None) -> None:
+    if not limit and size < SLAB:  # that surely fits, and `generate` may be called very often
+        return
     if size > (limit or host_memory()):
         raise InputError(f"{what} does not fit in memory, at {size / 1e9:.3g} GB; lower {keys}")
 
@@ -332,7 +334,11 @@ class Checked:
         self.given: set[str]
         kinds = _annotations(cast(type, type(self)))
         for key, value in self.values(sorted(self.given)).items():
-            may_be_auto = getattr(type(self), key) == AUTO
+            default = getattr(type(self), key)
+            may_be_auto = default == AUTO
+            is_plain = type(value) is type(default) and not isinstance(value, tuple)
+            if is_plain and value == default and not may_be_auto:
+                continue  # most keys are so, and `generate` checks them all at every call
             try:
                 setattr(self, key, _convert(value, kinds[key]))
             except ValueError as expected:
@@ -1676,17 +1682,20 @@ def report_values(norm: Normalization, fields: Fields) -> None:
     )
     gaps = f"; {norm.missing.mean():.1%} missing" if norm.missing.any() else ""
     say(f"{fields.name}: {size}, from {' and '.join(files)}; range {', '.join(ranges)}{gaps}")
+    sizes = np.abs(table)[:, :2, None]  # of each channel's two extremes
+    is_huge = np.isclose(sizes, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any(2)
+    is_suspect = np.isclose(sizes, FILL_VALUES, rtol=1e-7).any(2)
     for channel, (low, high, missing) in enumerate(table):
-        largest = max(high, -low)
-        found = locate_extreme(norm, fields, channel, upper=high > -low)
         if fields.is_table:
             row = int(norm.empty[:, channel].int().argmax())
-            require(not missing and largest < math.inf, f"{fields.locate(row)} must be finite")
-        elif np.isclose(largest, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any():
+            finite = not missing and max(high, -low) < math.inf
+            require(finite, f"{fields.locate(row)} must be finite")
+        elif is_huge[channel].any():
+            found = locate_extreme(norm, fields, channel, upper=is_huge[channel, 1])
             raise InputError(f"{found}; mark missing values with NaN")
-        for upper, extreme in {False: low, True: high}.items() if not fields.is_table else ():
-            if np.isclose(abs(extreme), FILL_VALUES, rtol=1e-7).any():
-                found = locate_extreme(norm, fields, channel, upper)
+        else:
+            for end in np.flatnonzero(is_suspect[channel]):
+                found = locate_extreme(norm, fields, channel, upper=end == 1)
                 warn(f"{found}; if that means missing, make it NaN")
         if norm.log[channel] and low + norm.epsilon[channel] <= 0:
             lowest = locate_extreme(norm, fields, channel, upper=False)
@@ -2486,6 +2495,7 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
     if config["script"] == "train_score.py":
         config.setdefault("fill_gaps", False)
         config.setdefault("detrend", 0)
+        config.setdefault("holdout", 0.0)
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
     if config["script"] == "train_consistency.py":

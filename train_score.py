@@ -62,7 +62,7 @@ class Settings(common.PairSettings):
     standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
     markov_order: ZeroTo1024 = 0  # a prior learns windows of 2 * markov_order + 1 steps
     fill_gaps: bool = AUTO  # fill cells that every training sample lacks; false: they are land
-    detrend: ZeroTo1024 = AUTO  # blocks of this side are kriged, and a prior learns only the rest
+    detrend: ZeroTo1024 = AUTO  # wavelengths above so many cells are kriged, not learned
 
     # Model
     widths: Widths = AUTO  # channels at each level of the U-Net
@@ -75,6 +75,7 @@ class Settings(common.PairSettings):
     sigma_median: Positive = 0.4  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
     linear_path: bool = False  # a regression on the whole input carries the mean and the trend
+    holdout: Decay = AUTO  # share of the training rows that are kept back to calibrate the spread
 
     # Optimization
     optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
@@ -114,7 +115,9 @@ MODEL_KEYS = [*common.ENCODING_KEYS, *common.INPUT_ENCODING_KEYS]
 MODEL_KEYS += ["standardize", "holes", "markov_order", "linear_path", "detrend"]
 MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "sigma_min", "sigma_max"]
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
-SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer"])
+SCRIPT = common.Script(
+    Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer", "holdout"]
+)
 
 MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
@@ -126,8 +129,12 @@ SAMPLER_COPIES = 10  # of the fields, that the sampler holds at once
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
 FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
 COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
+HOLDOUT = 0.15  # the default share of the rows that calibrate the spread
+INFLATION_SAMPLES = 16  # of those rows, on which it is measured
+INFLATION_LEVELS = 10  # at so many noise levels
+MOST_INFLATION = 2
 LAND_SAMPLES = 10  # a cell that so many samples all lack is taken for land
-TREND_BLOCKS = 2500  # the most that are kriged by default, as that takes their cube in time
+DETAIL_WAVELENGTH = 8  # in cells, up to which the network learns a single scene
 MOST_MISS = 2  # times obs_noise, by which a member may miss an observed cell
 RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
 
@@ -431,73 +438,104 @@ class Regression(nn.Module):
         return y
 
 
-class Trend:
-    """The large scales of one channel of a scene, by kriging the means of its blocks.
+def correlation(lags: Tensor, direction: Tensor, reach: float, smooth: bool) -> Tensor:
+    """Matérn's of order 1/2 or 3/2, at lags (..., ndim). It reaches further along `direction`."""
+    along = lags @ F.normalize(direction, dim=0)
+    distance = (lags.square().sum(-1) - 15 / 16 * along**2).sqrt() / reach  # 4 times as far
+    return (1 + smooth * distance) * (-distance).exp()
 
-    It bridges gaps that are wider than the network sees. The covariance is a plane's plus a Matérn
-    one, whose smoothness, range and nugget are the likeliest of a few.
+
+class Trend:
+    """The large scales of one channel of a scene, by kriging. They bridge gaps of any width.
+
+    The scene is taken for a plane plus a stationary Gaussian field, whose covariance is applied by
+    FFT. The trend is the plane plus the part of that field with wavelengths above `wavelength`.
     """
 
-    def __init__(self, x: Tensor, side: int, wraps: Wraps) -> None:
-        self.side = side
-        self.wraps = wraps
-        self.grid = x.shape
-        both = torch.stack([x.nan_to_num(), ~x.isnan()]).double()
-        sums, counts = block_sums(both[None], side)[0]
-        self.blocks = counts.shape
-        require(counts.any(), "with detrend, each channel of each scene needs some known cells")
-        common.require_memory(64 * counts.numel() ** 2, "the trend", "the input's size")
-        seen = counts.flatten() > 0
-        means = (sums / counts).flatten()[seen]
-        sparseness = side ** len(wraps) / counts.flatten()[seen] - 0.9  # a full block is near exact
+    ITERATIONS = 200  # of conjugate gradients, at most
+    TOLERANCE = 0.01  # of the misfit to the known cells, in deviations
+    NUGGET = 1e-3  # of the variance; it keeps the solve well conditioned
 
-        lines = [torch.arange(n, dtype=torch.float64, device=x.device) for n in self.blocks]
-        places = torch.cartesian_prod(*lines)
-        flat = []  # coordinates, in blocks; a periodic axis is a circle
-        slopes = [torch.ones_like(places[:, 0])]
-        for along, n, wrap in zip(places.T, self.blocks, wraps, strict=True):
-            radius = n / (2 * math.pi)
-            circle = [radius * (along / radius).cos(), radius * (along / radius).sin()]
-            flat += circle if wrap else [along]
-            slopes += [] if wrap else [along / n - 0.5]
-        points = torch.stack(flat, dim=1)
-        distances = torch.cdist(points, points)
-        plane = 1e3 * torch.stack(slopes).T @ torch.stack(slopes)
+    def __init__(self, x: Tensor, wavelength: int, wraps: Wraps) -> None:
+        self.known = ~x.isnan()
+        require(self.known.any(), "with detrend, each channel of each scene needs some known cells")
+        # An axis that does not wrap is doubled, so that its ends do not meet in an FFT.
+        self.padded = [n if wrap else 2 * n for n, wrap in zip(x.shape, wraps, strict=True)]
+        common.require_memory(128 * math.prod(self.padded), "the trend", "the input's size")
+        self.plane = self.fit_plane(x.double(), wraps)
+        self.anomaly = (x - self.plane).nan_to_num()
+        lines = [torch.fft.fftfreq(n, device=x.device).double() for n in self.padded]
+        frequencies = torch.stack(torch.meshgrid(*lines, indexing="ij"), dim=-1)
+        covariance = self.fit_covariance(
+            (frequencies * frequencies.new_tensor(self.padded)).round()
+        )
+        self.variance = covariance.flatten()[0].item()
+        self.power = torch.fft.rfftn(covariance).real.clamp(min=self.NUGGET * self.variance + 1e-12)
+        k = frequencies.norm(dim=-1)[..., : self.power.shape[-1]]
+        self.trend_power = self.power * (-((k * wavelength) ** 2)).exp()
 
-        def covariance(smooth: bool, reach: float) -> Tensor:
-            return plane + (1 + smooth * distances / reach) * (-distances / reach).exp()
+    def fit_plane(self, x: Tensor, wraps: Wraps) -> Tensor:
+        lines = [torch.linspace(-1, 1, n).to(x) for n in x.shape]
+        places = torch.meshgrid(*lines, indexing="ij")
+        slopes = [along for along, wrap in zip(places, wraps, strict=True) if not wrap]
+        design = torch.stack([torch.ones_like(x), *slopes], dim=-1)
+        return design @ (torch.linalg.pinv(design[self.known]) @ x[self.known])
 
-        def factorize(smooth: bool, reach: float, nugget: float) -> tuple[Tensor, Tensor]:
-            observed = covariance(smooth, reach)[seen][:, seen] + torch.diag(nugget * sparseness)
-            root = torch.linalg.cholesky(observed)
-            return root, torch.linalg.solve_triangular(root, means[:, None], upper=False)
+    def fit_covariance(self, lags: Tensor) -> Tensor:
+        """A sum of correlations of many reaches and directions, fitted to the variogram."""
+        fields = (self.known.double(), self.anomaly, self.anomaly**2)
+        mask, values, squares = (torch.fft.rfftn(x, self.padded) for x in fields)
+        pairs = torch.fft.irfftn(mask.abs() ** 2, self.padded)
+        sums = torch.fft.irfftn((squares * mask.conj()).real - values.abs() ** 2, self.padded)
+        longest = max(max(self.known.shape) / 3, 2)
+        steps = lags.new_tensor([0, *np.geomspace(1, longest, 14).round()])
+        used = torch.isin(lags.abs(), steps).all(-1) & (pairs > 0.5) & (sums > 1e-9 * pairs)
+        variogram = (sums / pairs)[used]
 
-        def misfit(choice: tuple[bool, float, float]) -> float:
-            root, white = factorize(*choice)
-            return float(root.diagonal().log().mean() + white.square().mean().log() / 2)
+        offsets = itertools.product((-1, 0, 1), repeat=self.known.ndim)
+        directions = [lags.new_tensor(x) for x in offsets if x >= (0,) * self.known.ndim]
+        reaches = 2.0 ** np.arange(-1, math.log2(longest / 2))
+        kinds = list(itertools.product(directions, reaches.tolist(), (False, True)))
+        design = torch.stack([(1 - correlation(lags[used], *kind)) / variogram for kind in kinds])
+        normal = design @ design.T
+        wanted = design.sum(1)
+        weights = torch.ones_like(wanted)
+        for _ in range(5000):  # least relative squares, by steps that keep each weight positive
+            weights = weights * wanted / (normal @ weights + 1e-30)
+        covariance = torch.zeros_like(pairs)
+        for index in (weights > 1e-3 * weights.max()).nonzero().flatten().tolist():
+            covariance += weights[index] * correlation(lags, *kinds[index])
+        return covariance
 
-        choices = itertools.product((False, True), (1, 2, 4, 8, 16), (0.003, 0.02, 0.1))
-        smooth, reach, nugget = min(choices, key=misfit)
-        root, white = factorize(smooth, reach, nugget)
-        prior = covariance(smooth, reach)
-        explained = torch.linalg.solve_triangular(root, prior[seen], upper=False)
-        self.mean = (explained.T @ white)[:, 0]
-        posterior = prior - explained.T @ explained + 1e-6 * torch.eye(len(prior)).to(prior)
-        self.spread = torch.linalg.cholesky(posterior) * white.square().mean().sqrt()
+    def filter(self, x: Tensor, gain: Tensor) -> Tensor:
+        filtered = torch.fft.irfftn(torch.fft.rfftn(x, self.padded) * gain, self.padded)
+        return filtered[tuple(map(slice, self.known.shape))]
 
-    def draw(self, stream: torch.Generator | None = None) -> Tensor:
-        """On the scene's grid: a draw from the posterior, or with no `stream` its mean."""
-        means = self.mean
-        if stream:
-            noise = torch.randn(len(means), generator=stream, device=means.device)
-            means = means + self.spread @ noise.double()
-        means = means.view(self.blocks).float()
-        places = [(np.arange(n) + 0.5) / self.side - 0.5 for n in self.grid]
+    def kriging_weights(self, misfit: Tensor) -> Tensor:
+        """The inverse of the known cells' covariance times `misfit`, by conjugate gradients."""
+        weights = torch.zeros_like(misfit)
+        direction = torch.zeros_like(misfit)
+        previous = torch.ones(()).to(misfit)
+        for _ in range(self.ITERATIONS):
+            if misfit[self.known].square().mean() <= self.TOLERANCE**2 * self.variance + 1e-12:
+                break
+            whitened = self.filter(misfit, 1 / self.power) * self.known  # the preconditioner
+            product = (misfit * whitened).sum()
+            direction = whitened + product / previous * direction
+            image = self.filter(direction, self.power) * self.known
+            step = product / (direction * image).sum()
+            weights = weights + step * direction
+            misfit = misfit - step * image
+            previous = product
+        return weights
 
-        def read(cells: Cells) -> Tensor:
-            return means.flatten()[Crop.unturned(cells).places(self.blocks, means.device)]
-
-        return common.interpolate_cells(read, places, self.blocks, self.wraps)
+    def draw(self, stream: torch.Generator) -> Tensor:
+        """From the posterior: a draw from the prior, plus the kriging of what that misses."""
+        white = torch.randn(2, *self.padded, generator=stream, device=self.known.device).double()
+        trend = self.filter(white[0], self.trend_power.sqrt())
+        detail = self.filter(white[1], (self.power - self.trend_power).sqrt())
+        weights = self.kriging_weights((self.anomaly - trend - detail) * self.known)
+        return (self.plane + trend + self.filter(weights, self.trend_power)).float()
 
 
 def added_guess(guess: Tensor, norm: Normalization) -> Tensor:
@@ -531,6 +569,7 @@ class Denoiser(nn.Module):
         self.components = nn.Parameter(torch.eye(size), requires_grad=False)
         self.sigma_data = nn.Parameter(torch.ones(size), requires_grad=False)
         self.regression = Regression(norms) if cfg.linear_path else None
+        self.inflation = [1.0] * INFLATION_LEVELS  # see `fit_inflation`; a checkpoint has it
 
     def fit_components(self, train_set: "Examples") -> None:
         picks = common.spread_out(len(train_set), COMPONENT_SAMPLES)
@@ -646,35 +685,66 @@ Operator = Callable[[Tensor], Tensor]
 Linearized = tuple[Tensor, Callable[[Tensor], Tensor]]  # D(x), and v ↦ vᵀ ∂D/∂x
 
 
-def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) -> Tensor:
-    """A second-order multistep solver on EDM's noise levels (equation 5).
+def solve(
+    denoise: Denoise, noise: Callable[[], Tensor], sigmas: list[float], eta: float, gain: float
+) -> Tensor:
+    """A second-order multistep solver, from noise at the first level to x₀.
 
-    It is DPM-Solver++(2M) (Lu et al., arXiv 2211.01095) but for the weight of the correction,
-    which agrees for short steps and fades for long ones, where the original inflates the spread.
+    It is DPM-Solver++(2M) (Lu et al., arXiv 2211.01095), with another weight on the correction.
+    The two agree for short steps. For long ones the original inflates the spread.
     """
-    roots = np.linspace(cfg.sigma_max ** (1 / RHO), cfg.sigma_min ** (1 / RHO), cfg.sample_steps)
-    sigmas = (roots**RHO).tolist()
-    if cfg.sample_range:  # far above the data's scales, one long step does as well as many
-        top, bottom = cfg.sample_range
-        if not cfg.sigma_max > top > bottom >= cfg.sigma_min:
-            raise InputError("sample_range must fall, from below sigma_max to sigma_min or above")
-        sigmas[1:] = np.geomspace(top, bottom, cfg.sample_steps - 1).tolist()
-    streams = generators(seeds, like.device)
-    eta = cfg.stochasticity
-    x = sigmas[0] * noise_like(like, streams)
+    x = sigmas[0] * noise()
     x0 = previous = denoise(x, sigmas[0])
     h_previous = math.inf  # the first step has no history, and is first order
     for sigma, lower in itertools.pairwise(sigmas):
         h = math.log(sigma / lower)
         decay = math.exp(-(1 + eta) * h)
-        weight = (1 - decay) / (1 + eta) - h * decay
+        weight = gain * ((1 - decay) / (1 + eta) - h * decay)
         x = torch.lerp(x0, x, decay) + weight * (x0 - previous) / h_previous
         if eta:
-            x += lower * math.sqrt(1 - math.exp(-2 * eta * h)) * noise_like(x, streams)
+            x += lower * math.sqrt(1 - math.exp(-2 * eta * h)) * noise()
         previous = x0
         h_previous = h
         x0 = denoise(x, lower)
     return x0
+
+
+@functools.cache
+def exact_gain(h: float, eta: float) -> float:
+    """The gain with which `solve` gives a Gaussian its width, on levels that are h apart in log σ.
+
+    On such levels the solver treats all scales alike, so one gain serves every Gaussian.
+    """
+    sigmas = np.exp(np.arange(6, -6, -h)).tolist()
+    low = 0.0
+    high = 4.0
+    for _ in range(16):  # by bisection
+        gain = (low + high) / 2
+        # The solver is linear here. With a unit vector for each draw, the width is a norm.
+        draws = iter(torch.eye(len(sigmas), dtype=torch.float64, device="cpu"))
+        x0 = solve(lambda x, sigma: x / (1 + sigma**2), draws.__next__, sigmas, eta, gain)
+        if x0.norm() < 1:
+            low = gain
+        else:
+            high = gain
+    return gain
+
+
+def sample(cfg: Settings, denoise: Denoise, like: Tensor, seeds: Sequence[int]) -> Tensor:
+    """On EDM's noise levels (equation 5), or on geometric ones over `sample_range`."""
+    roots = np.linspace(cfg.sigma_max ** (1 / RHO), cfg.sigma_min ** (1 / RHO), cfg.sample_steps)
+    sigmas = (roots**RHO).tolist()
+    gain = 1.0
+    if cfg.sample_range:  # far above the data's scales, one long step does as well as many
+        top, bottom = cfg.sample_range
+        if not cfg.sigma_max > top > bottom >= cfg.sigma_min:
+            raise InputError("sample_range must fall, from below sigma_max to sigma_min or above")
+        sigmas[1:] = np.geomspace(top, bottom, cfg.sample_steps - 1).tolist()
+        h = math.log(top / bottom) / max(cfg.sample_steps - 2, 1)
+        if 0.1 < h < 2:  # shorter steps need no gain, and for longer ones no gain is right
+            gain = exact_gain(h, cfg.stochasticity)
+    noise = functools.partial(noise_like, like, generators(seeds, like.device))
+    return solve(denoise, noise, sigmas, cfg.stochasticity, gain)
 
 
 def compose(
@@ -1192,6 +1262,36 @@ def illustrate(cfg: Settings, model: Denoiser, valid_set: "Examples") -> list[Te
     return [given, truth, member]
 
 
+def inflation_levels(cfg: Settings) -> Array:
+    return np.geomspace(cfg.sigma_min, cfg.sigma_max, INFLATION_LEVELS)
+
+
+def fit_inflation(cfg: Settings, model: Denoiser, held_out: "Examples") -> list[float]:
+    """At each noise level, the denoiser's RMS error on new data over the error that it expects.
+
+    It expects the variance σ² ∂D/∂x (Tweedie's formula), which a pair of opposite noises measures.
+    A network that has overfitted expects too little, so its ensembles are too narrow.
+    """
+    sigmas = inflation_levels(cfg).tolist()
+    actual = torch.zeros(len(sigmas), device=held_out.device)
+    expected = torch.zeros_like(actual)
+    for pick in common.spread_out(len(held_out), INFLATION_SAMPLES):
+        batch = held_out.batch(None, [pick])
+        x0 = batch.x.nan_to_num()
+        known = ~batch.x.isnan()
+        streams = generators(batch.seeds, x0.device)
+        for level, sigma in enumerate(sigmas):
+            noise = sigma * noise_like(x0, streams)
+            given = x0.new_full((1,), sigma), batch.condition, batch.wraps, batch.context
+            with autocast(cfg, x0.device):
+                above = (model(x0 + noise, *given) - x0) * known
+                below = (model(x0 - noise, *given) - x0) * known
+            actual[level] += (above**2 + below**2).sum()
+            expected[level] += ((above - below) * noise).sum()
+    ratios = common.divide(actual, expected).clamp(1, MOST_INFLATION**2).sqrt()
+    return ratios.cummax(0).values.tolist()  # at the highest levels, rounding hides ∂D/∂x
+
+
 class Trainer:
     """All that a step changes: the weights under DDP, the optimizer, the EMA and the progress."""
 
@@ -1201,6 +1301,7 @@ class Trainer:
         self.model = model
         self.ddp = distribute(cfg, job, model)
         self.optimizer = make_optimizer(cfg, model)
+        self.held_out: Examples | None = None  # for `fit_inflation`
         fp16 = compute_dtype(cfg, job.device) == torch.float16
         self.scaler = torch.GradScaler(job.device.type, enabled=fp16)
         self.ema = WeightAverage(model.parameters(), cfg.ema_decay)
@@ -1214,6 +1315,10 @@ class Trainer:
             self.ema.num_updates = saved["ema_updates"]
 
     def state_dict(self) -> Checkpoint:
+        inflation = self.model.inflation
+        if self.held_out:
+            with self.ema.average_parameters(), evaluating(self.cfg, self.job, self.model):
+                inflation = fit_inflation(self.cfg, self.model, self.held_out)
         averages = dict(zip(self.names, self.ema.shadow_params, strict=True))
         return dataclasses.asdict(self.progress) | {
             "model": self.model.state_dict(),
@@ -1221,6 +1326,7 @@ class Trainer:
             "ema_updates": self.ema.num_updates,
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
+            "inflation": inflation,
         }
 
     def local_losses(self, batch: Batch) -> Losses:
@@ -1320,7 +1426,9 @@ def build_trainer(
         model.fit_components(train_set)
         if model.regression and train_set.regression:
             model.regression.load_state_dict(train_set.regression.state_dict())
-    return Trainer(cfg, job, model, saved)
+    trainer = Trainer(cfg, job, model, saved)
+    trainer.held_out = train_set.held_out
+    return trainer
 
 
 def train(cfg: Settings, job: Job) -> None:
@@ -1407,16 +1515,23 @@ class Examples(common.Examples):
     cfg: Settings
 
     def __init__(
-        self, cfg: Settings, fields: Split, norms: Norms, device: torch.device, training: bool
+        self,
+        cfg: Settings,
+        fields: Split,
+        norms: Norms,
+        device: torch.device,
+        training: bool,
+        part: tuple[float, float] = (0, 1),
     ) -> None:
-        super().__init__(cfg, fields, norms, device, window=cfg.window)
+        super().__init__(cfg, fields, norms, device, window=cfg.window, part=part)
+        self.held_out: Examples | None = None  # the rows that `holdout` keeps from the network
         self.training = training
         self.regression: Regression | None = None
         self.features = functools.cache(self.read_features)
         table = self.context.parameters
         self.table = None if table is None else table.to(self.reader)
         self.amplitude = functools.cache(self.measure_amplitude)
-        self.trend = functools.cache(self.fit_trend)
+        self.trend = functools.cache(self.draw_trend)
 
     def read_features(self, row: int) -> Tensor:
         parameters = None if self.table is None else self.table[row, None]
@@ -1439,9 +1554,11 @@ class Examples(common.Examples):
         mean = x.nanmean(grid, keepdim=True)
         return mean, (x - mean).square().nanmean(grid, keepdim=True).sqrt().clamp(min=1e-6)
 
-    def fit_trend(self, row: int) -> Tensor:
-        channels = self.read("data", [row])[0]
-        return torch.stack([Trend(x, self.cfg.detrend, self.cfg.wraps).draw() for x in channels])
+    def draw_trend(self, row: int) -> Tensor:
+        """A draw and not the mean, so that the rest is as wide as it will be in sampling."""
+        (stream,) = generators([(self.cfg.seed + row) % 2**64], self.reader)
+        trends = [Trend(x, self.cfg.detrend, self.cfg.wraps) for x in self.read("data", [row])[0]]
+        return torch.stack([trend.draw(stream) for trend in trends])
 
     def read_window(self, row: int, cells: Cells) -> Tensor:
         """(window, C, *sides), normalized."""
@@ -1593,12 +1710,15 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
         weights = {name: earlier["ema"][f"regression.{name}"] for name in regression.state_dict()}
         common.inherit_weights(regression, weights)
     else:
-        rows = [train_set.rows[at] for at in common.spread_out(len(train_set), FITTED_ROWS)]
+        rows = train_set.rows + (train_set.held_out.rows if train_set.held_out else [])
+        rows = [rows[at] for at in common.spread_out(len(rows), FITTED_ROWS)]
         features = torch.cat([train_set.features(row) for row in rows]).cpu()
         folds = torch.tensor(rows) * FOLDS // len(train_set.fields["data"])
         regression.fit(features, lambda cells: train_set.read("data", rows, cells).cpu(), folds)
         for key in ("model", "ema") if earlier else ():  # the data may have changed since
             earlier[key] |= regression.state_dict(prefix="regression.")
+    if train_set.held_out:
+        train_set.held_out.regression = regression
     if valid_set:
         valid_set.regression = copy.deepcopy(regression).to(valid_set.reader)
     regression.to(train_set.reader)
@@ -1648,8 +1768,8 @@ def choose_gaps(cfg: Settings, data: Fields, norm: Normalization) -> None:
         cfg.choose("fill_gaps", False, "cells that no sample has stay NaN, as land does")
     cfg.choose("fill_gaps", False)
     if is_prior and cfg.fill_gaps and len(data) == 1:
-        side = max(math.ceil((math.prod(data.grid) / TREND_BLOCKS) ** (1 / cfg.ndim)), 4)
-        cfg.choose("detrend", side, "one scene teaches only detail, so large scales are kriged")
+        evidence = "one scene teaches only detail, so longer wavelengths are kriged"
+        cfg.choose("detrend", DETAIL_WAVELENGTH, evidence)
     cfg.choose("detrend", 0)
     if cfg.detrend and (cfg.markov_order or not is_prior):
         raise InputError("detrend is for a prior with markov_order=0; set it to 0")
@@ -1667,6 +1787,10 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     data = train["data"]
     choose_maps(cfg, train, valid, norms, 8)
     choose_gaps(cfg, data, norms["data"])
+    # A small series of one place is soon learnt by heart. Inflating a log would add rain.
+    memorable = cfg.static_channels and cfg.train_input is None and data_scale(data) == 1
+    calibrated = memorable and len(data) >= 100 and not norms["data"].has_log
+    cfg.choose("holdout", HOLDOUT if calibrated else 0.0)
     choose_crop(cfg, data)
     if cfg.holes:  # their edges would cut through patches
         cfg.choose("patch", 1)
@@ -1693,7 +1817,13 @@ def load_data(
             common.require_refines(split["data"], split["input"], factor)
     norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
-    train_set = Examples(cfg, train, norms, device, training=True)
+    kept = 1 - cfg.holdout
+    train_set = Examples(cfg, train, norms, device, training=True, part=(0, kept))
+    if cfg.holdout:  # the last rows, as neighbours in time would be too alike
+        train_set.held_out = Examples(cfg, train, norms, device, training=True, part=(kept, 1))
+        require(
+            len(train_set.held_out), "holdout is less than one sample; raise it, or set it to 0"
+        )
     valid_set = None
     if valid:
         valid_norms = common.check_validation(valid, norms_to_fill(cfg, norms))
@@ -1840,6 +1970,10 @@ class Sampler(common.Sampler):
         if self.model.regression:  # it alone extrapolates in the parameters
             context = context.within(self.model.norms)
         context = context.windows(rows, self.cfg.window)
+        # Told of less noise than there is, the network keeps more of it, so the members widen.
+        if self.cfg.holdout:
+            levels = np.log(inflation_levels(self.cfg))
+            sigma /= float(np.interp(math.log(sigma), levels, self.model.inflation))
         with autocast(self.cfg, self.device):
             sigmas = x.new_full((len(x),), sigma)
             return self.model(x, sigmas, y, self.cfg.wraps, context, self.cfg.tile)
@@ -1941,6 +2075,7 @@ def averaged_model(saved: Checkpoint, device: str | torch.device) -> Denoiser:
     with torch.random.fork_rng(devices=[]):
         model = Denoiser(common.restore(Settings, saved["config"]), common.norms_in(saved))
     common.load_weights(model, saved["ema"])
+    model.inflation = saved.get("inflation", model.inflation)
     return model.requires_grad_(False).eval().to(device)
 
 

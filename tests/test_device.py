@@ -52,6 +52,21 @@ def test_a_script_keeps_its_devices_apart_and_waits_once_in_a_step(case, device)
     np.testing.assert_allclose(y.cpu().numpy(), np.load("y.npy"), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("script", "keys"),
+    [
+        ("train_score", {"train_input": "x.npy"}),
+        ("train_fields", {"train_input": "x.npy"}),
+        ("train_fields", {"factor": 2}),
+    ],
+)
+def test_the_linear_path_waits_once_in_a_step(device, rng, script, keys):
+    np.save("x.npy", rng.normal(size=(24, 1, 4, 4)))
+    tiny = {"train_data": "x.npy", "widths": [4], "steps": 4, "batch_size": 3}
+    call(script, **tiny, **keys, linear_path=True)
+    assert device.steps[2] == ["tolist"]
+
+
 def test_guided_and_unconditional_sampling_keep_their_devices_apart(device, rng):
     np.save("x.npy", rng.random((6, 1, 4, 4)))
     tiny = {"train_data": "x.npy", "widths": [4], "steps": 1, "transform": "log"}

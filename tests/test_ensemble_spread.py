@@ -243,6 +243,32 @@ def test_sigma_max_from_the_data_gives_every_scale_of_a_gaussian_field_its_width
     assert found == [cfg.sigma_max, cfg.sigma_max, 80]
 
 
+@pytest.mark.parametrize("stochasticity", [0, 1])
+def test_twelve_geometric_levels_give_any_gaussian_within_them_its_width(stochasticity):
+    keys = {"sample_steps": 12, "sample_range": (15, 0.005), "stochasticity": stochasticity}
+    deviations = torch.tensor([0.1, 0.2, 0.5, 1.0]).view(4, 1)
+
+    def denoise(x, sigma):
+        return 3 + (x - 3) * deviations**2 / (deviations**2 + sigma**2)
+
+    cfg = train_score.Settings(**keys, sigma_max=500)
+    x = train_score.sample(cfg, denoise, torch.zeros(4, 200_000), range(4))
+    np.testing.assert_allclose(x.std(1), deviations[:, 0], rtol=0.02)
+
+
+def test_held_out_rows_that_vary_more_widen_a_priors_members(rng):
+    x = rng.standard_normal((200, 1, 16, 16))
+    x[160:] *= 1.5
+    np.save("x.npy", x)
+    call("train_score", **QUICK, widths=[4], steps=1, lr=1e-9, holdout=0.2, sigma_max=80)
+    model = train_score.load("run")  # untrained, so it is the exact denoiser of the first rows
+    sigmas = train_score.inflation_levels(model.cfg) / x[:160].std() * x.std()
+    expected = np.sqrt((1 + 1.5**2 * sigmas**2) / (1 + sigmas**2))
+    np.testing.assert_allclose(model.inflation, expected, rtol=0.05)
+    plain, wide = (train_score.generate(model, holdout=share).std() for share in (0, 0.2))
+    assert plain == pytest.approx(1, abs=0.05) and 1.15 < wide < 1.5
+
+
 def test_a_validation_row_does_not_tell_its_noise_level(rng):
     np.save("x.npy", rng.standard_normal((300, 1, 2, 2)))
     examples = examples_of(train_score, train_data="x.npy", sigma_distribution="loguniform")

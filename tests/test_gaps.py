@@ -4,31 +4,53 @@ import numpy as np
 import pytest
 import torch
 from launch import call
-from samples import blocks, smooth
+from samples import smooth
+from scipy import ndimage
 
 import common
 import train_score
+from benchmarks import harness
 
 TINY = {"widths": [8], "steps": 2, "run_dir": "run", "train_data": "x.npy"}
 
 
 def test_the_trend_follows_a_plane_and_is_as_wide_as_its_errors_in_gaps(rng):
-    rows, columns = np.indices((32, 32))
-    hidden = (columns >= 8) & (columns < 24)
+    rows, columns = np.indices((64, 64))
+    hidden = (rows % 32 >= 20) & (columns >= 8) & (columns < 56)
     stream = torch.Generator().manual_seed(0)
     errors = []
-    for field in smooth(rng, 24, 32)[:, 0]:
-        x = field + 0.3 * rows - 0.2 * columns
-        seen = torch.tensor(np.where(hidden, np.nan, x))
-        trend = train_score.Trend(seen, 4, (False, False))
-        assert abs(blocks(trend.draw().numpy() - x)[:, 3:5]).mean() < 2
-        truth = torch.tensor(blocks(x)).flatten()
-        members = trend.mean[:, None] + trend.spread @ torch.randn(64, 8, generator=stream).double()
-        errors.append((members - truth[:, None]).view(8, 8, 8)[:, 2:6].flatten(0, 1))
-    errors = torch.cat(errors)
-    assert errors.var(1).mean() * 9 / 8 / errors.mean(1).square().mean() == pytest.approx(
-        1, abs=0.4
-    )
+    for field in ndimage.gaussian_filter(rng.normal(size=(4, 64, 64)), (0, 2, 1)):
+        x = field / field.std() + 0.3 * rows - 0.2 * columns
+        trend = train_score.Trend(torch.tensor(np.where(hidden, np.nan, x)), 0, (False, False))
+        members = np.stack([trend.draw(stream).numpy() for _ in range(3)])
+        assert (members - x)[:, ~hidden].std() < 0.05
+        errors.append((members - x)[:, hidden])
+    errors = np.concatenate(errors, axis=1)
+    assert abs(errors.mean()) < 0.2
+    assert harness.spread_skill(errors) == pytest.approx(1, abs=0.2)
+
+
+def test_the_fitted_covariance_and_kriging_are_those_of_a_known_field(rng):
+    side = 96
+    lags = np.stack(np.meshgrid(*[np.fft.fftfreq(side, 1 / side)] * 2, indexing="ij"))
+    true = np.exp(-np.hypot(lags[0], lags[1] / 4) / 2)
+    x = np.fft.ifft2(np.fft.fft2(rng.normal(size=true.shape)) * np.fft.fft2(true) ** 0.5).real
+    x[rng.random(x.shape) < 0.8] = np.nan
+    trend = train_score.Trend(torch.tensor(x), 8, (True, True))
+    fitted = np.fft.irfft2(trend.power.numpy())
+    np.testing.assert_allclose(fitted[:3, :9:4], true[:3, :9:4], atol=0.15)
+
+    rows, columns = np.nonzero(~np.isnan(x))
+    matrix = fitted[rows[:, None] - rows, columns[:, None] - columns]
+    exact = np.linalg.solve(matrix, x[rows, columns] - np.nanmean(x))
+    found = trend.kriging_weights(trend.anomaly).numpy()[rows, columns]
+    assert (found - exact).std() < 0.03 * exact.std()
+
+
+@pytest.mark.parametrize("scene", [np.ones((6, 6)), np.pad([[2.0]], 2, constant_values=np.nan)])
+def test_a_scene_with_no_variation_has_its_value_for_a_trend(scene):
+    trend = train_score.Trend(torch.tensor(scene), 8, (False, False))
+    np.testing.assert_allclose(trend.draw(torch.Generator()), np.nanmax(scene), atol=1e-4)
 
 
 def test_one_scene_is_filled_with_no_key(rng):
