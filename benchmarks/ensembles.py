@@ -95,10 +95,14 @@ def local_ridge(train: Array, coarse: Array) -> Array:
 
 
 def dressed_bicubic(train: Array, coarse: Array) -> Array:
-    """Each cell draws the truth of training cells that had nearly its interpolated value."""
+    """Each cell draws the truth of training cells that had nearly its interpolated value.
 
-    def bicubic(x: Array) -> Array:
-        return F.interpolate(torch.tensor(x), scale_factor=4, mode="bicubic").numpy()
+    That value is never negative, and keeps the mean of its block.
+    """
+
+    def bicubic(y: Array) -> Array:
+        x = F.interpolate(torch.tensor(y), scale_factor=4, mode="bicubic").numpy().clip(1e-9)
+        return np.asarray(x * np.kron(y / grids.block_means(x, 4), np.ones((4, 4))))
 
     past = bicubic(grids.block_means(train, 4)).ravel()
     order = past.argsort(kind="stable")
@@ -119,23 +123,66 @@ def rivals(_: Path) -> dict[str, Any]:
     return figures
 
 
+def warmer(folder: Path) -> dict[str, Any]:
+    """A regional model's temperature at 4x: trained on its past, and scored on its scenario."""
+    files = {f"{split}_data": f"data/cordex_iberia/{split}.npy" for split in ("train", "valid")}
+    train, truth = (np.load(path).astype(float) for path in files.values())
+    keys = files | {"valid_data": None, "steps": "auto", "run_dir": str(folder)}
+    script, cfg = experiment("fields_t2m", **keys)
+    model, seconds = trained(script, cfg)
+    coarse = grids.block_means(truth, 4)
+    return {
+        "model": scores(script.generate(model, coarse, members=8), truth, 4),
+        "local_ridge": scores(local_ridge(train, coarse), truth, 4),
+        "training_seconds": seconds,
+    }
+
+
+def calibrated(past: Array, truth: Array, new: Array, gaps: list[int] | None = None) -> Array:
+    """Members (M, N, C, *grid), by a calibration that is fitted to `past` ones and their truth."""
+    area = np.ones(truth.shape[2:])
+    corrected = np.empty_like(new)
+    for channel in range(truth.shape[1]):
+        fields = common.Fields("truth", truth, 2)
+        fitted = Calibration(Ensemble(past[:, :, channel], area, gaps), fields, channel)
+        samples = fitted.correct(Ensemble(new[:, :, channel], area, gaps))
+        corrected[:, :, channel] = np.stack(list(samples), axis=1)
+    return corrected
+
+
+def calibrated_by_halves(members: Array, truth: Array, gaps: list[int] | None = None) -> Array:
+    first, second = np.array_split(np.arange(len(truth)), 2)
+    halves = [
+        calibrated(members[:, other], truth[other], members[:, own], gaps)
+        for own, other in ((first, second), (second, first))
+    ]
+    return np.concatenate(halves, axis=1)
+
+
 def colours(folder: Path) -> dict[str, Any]:
-    """Visible and near-infrared bands at 4x, with the CRPS across channels and without."""
+    """Visible and near-infrared bands at 4x, by each script that downscales."""
+    cases: dict[str, tuple[str, dict[str, Any]]] = {
+        "fields": ("fields_mrms", {}),
+        "fields, channel_weight=0": ("fields_mrms", {"channel_weight": 0}),
+        "consistency": ("consistency_mrms", {}),
+        "score": ("score_mrms", {}),
+    }
     figures = {}
     for sensor, bands in {"sentinel2_msi": [1, 2, 3, 7], "landsat8_oli": [1, 2, 3, 4]}.items():
         train, truth = (
             np.load(f"data/sat_{sensor}/{split}.npy")[:, bands].astype(float)
             for split in ("train", "valid")
         )
-        for weight in (0, "auto"):
-            keys = {"train_data": train, "valid_data": None, "channel_weight": weight}
-            run_dir = f"{folder}/{sensor}_{weight}"
-            script, cfg = experiment("fields_mrms", **keys, steps=600, run_dir=run_dir)
-            members = script.generate(
-                trained(script, cfg)[0], grids.block_means(truth, 4), members=8
-            )
+        drawn = {}
+        for title, (name, keys) in cases.items():
+            keys = keys | {"train_data": train, "valid_data": None, "steps": 600}
+            script, cfg = experiment(name, **keys, run_dir=f"{folder}/{sensor} {title}")
+            model, _ = trained(script, cfg)
+            drawn[title] = script.generate(model, grids.block_means(truth, 4), members=4)
+        drawn["fields, calibrated"] = calibrated_by_halves(drawn["fields"], truth)
+        for title, members in drawn.items():
             across = score_differences(members, common.Fields("truth", truth, 2))
-            figures[f"{sensor}, channel_weight={weight}"] = {
+            figures[f"{sensor}, {title}"] = {
                 "crps": fair_crps(members, truth).mean(),
                 "difference_roughness": [each["difference_roughness"] for each in across],
             }
@@ -152,16 +199,7 @@ def calibration(_: Path) -> dict[str, Any]:
         y = grids.block_means(truth, factor)
         raw = script.generate(script.load(runs_of(name)[0]), y, factor=factor, members=8)
         gaps: list[int] | None = [] if "t2m" in name else None
-        area = np.ones(truth.shape[2:])
-        corrected = np.empty_like(raw)
-        halves = np.array_split(np.arange(len(truth)), 2)
-        for own, other in (halves, halves[::-1]):
-            past = Ensemble(raw[:, other, 0], area, gaps)
-            fitted = Calibration(past, common.Fields("truth", truth[other], 2), 0)
-            corrected[:, own, 0] = np.stack(
-                [*fitted.correct(Ensemble(raw[:, own, 0], area, gaps))], 1
-            )
-        found = {"raw": raw, "calibrated": corrected}
+        found = {"raw": raw, "calibrated": calibrated_by_halves(raw, truth, gaps)}
         figures[f"{name}, {factor}x"] = {key: scores(x, truth, factor) for key, x in found.items()}
         if gaps is not None:
             smooth = grids.interpolate(y, factor, 1, cfg.wraps)
@@ -197,7 +235,7 @@ def observing(_: Path) -> dict[str, Any]:
     interpolated["stations"] = spline(np.indices(truth.shape[2:]).reshape(2, -1).T).T.reshape(
         truth.shape
     )
-    return {
+    figures = {
         name: {
             "crps": fair_crps(x, truth).mean(),
             "spread_skill": spread_skill(x - truth),
@@ -205,3 +243,13 @@ def observing(_: Path) -> dict[str, Any]:
         }
         for name, x in drawn.items()
     }
+    train = np.load(cfg.train_data)
+    past = at_stations(torch.from_numpy(train)).numpy()
+
+    def predictors(x: Array) -> Array:
+        return np.asarray(x - x.mean(1, keepdims=True), float)
+
+    anomalies = train.reshape(len(train), -1) - past.mean(1, keepdims=True)
+    ridge = ridge_ensemble(predictors(past), anomalies, predictors(y)) + y.mean(1, keepdims=True)
+    figures["stations"]["ridge"] = fair_crps(ridge, truth.reshape(len(truth), -1)).mean()
+    return figures

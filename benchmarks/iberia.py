@@ -1,6 +1,8 @@
 """Downscaling Iberian winters, beside the classical methods. docs/iberia.md makes the files."""
 
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from common import Array, Fields
 from tools.metrics.calibration import Calibration, Ensemble
 from tools.metrics.errors import fair_crps
 
-from .harness import experiment, spread_skill, trained
+from .harness import TOOLS, experiment, spread_skill, trained
 
 MEMBERS = 16
 FOLDS = 4
@@ -100,7 +102,19 @@ def calibrated(members: Array, truth: Array, winters: Array) -> Array:
     return corrected
 
 
-def network(name: str, fold: int, own: Array, arrays: list[Array]) -> Array:
+def classical(own: Array, arrays: list[Array]) -> dict[str, Array]:
+    """Each method's members for the days `own`, from the other days."""
+    observed, predictors, calendar = arrays
+    past, now = principal_components(predictors[~own], predictors[own])
+    when = (calendar - calendar[~own].mean(0)) / calendar[~own].std(0)
+    members = {}
+    for method, weight in ((analogues, 0.05), (regression, 1)):
+        given = np.hstack([past, weight * when[~own]]), np.hstack([now, weight * when[own]])
+        members[method.__name__] = method(*given, observed[~own])
+    return members
+
+
+def network(name: str, fold: int, own: Array, arrays: list[Array], size: int = MEMBERS) -> Array:
     """A fold's members, from a run on the other folds, which resumes if it is there."""
     observed, predictors, calendar = arrays
     run = Path(f"runs/folds/{name}_{fold}")
@@ -110,7 +124,7 @@ def network(name: str, fold: int, own: Array, arrays: list[Array]) -> Array:
         unset = dict.fromkeys(("valid_data", "valid_input", "valid_parameters"))
         script, cfg = experiment(name, **keys, **unset, run_dir=str(run))
         model, _ = trained(script, cfg)
-        members = script.generate(model, predictors[own], parameters=calendar[own], members=MEMBERS)
+        members = script.generate(model, predictors[own], parameters=calendar[own], members=size)
         np.save(run / "members.npy", members)
     return np.asarray(np.load(run / "members.npy"))
 
@@ -132,15 +146,12 @@ def twenty_winters() -> tuple[list[Array], Array]:
 def iberia(_: Path) -> dict[str, Any]:
     """Four folds of five winters. Every method has the same predictors, drift and calibration."""
     arrays, winters = twenty_winters()
-    observed, predictors, calendar = arrays
+    observed = arrays[0]
     folds: dict[str, list[Array]] = {"analogues": [], "regression": [], "fields_iberia": []}
     for fold in range(FOLDS):
         own = winters // 5 == fold
-        past, now = principal_components(predictors[~own], predictors[own])
-        when = (calendar - calendar[~own].mean(0)) / calendar[~own].std(0)
-        for method, weight in ((analogues, 0.05), (regression, 1)):
-            given = np.hstack([past, weight * when[~own]]), np.hstack([now, weight * when[own]])
-            folds[method.__name__].append(method(*given, observed[~own]))
+        for name, members in classical(own, arrays).items():
+            folds[name].append(members)
         folds["fields_iberia"].append(network("fields_iberia", fold, own, arrays))
     figures = {}
     for name, each in folds.items():
@@ -152,21 +163,42 @@ def iberia(_: Path) -> dict[str, Any]:
     return figures
 
 
-def correction(_: Path) -> dict[str, Any]:
-    """Near-surface temperature, in K, before and after tools/debias.py."""
+def diffusion(_: Path) -> dict[str, Any]:
+    """score_iberia on the first fold, with 4 members, beside the classical methods."""
+    arrays, winters = twenty_winters()
+    own = winters < 5
+    drawn = classical(own, arrays) | {"score_iberia": network("score_iberia", 0, own, arrays, 4)}
+    return {name: scores(x, arrays[0][own], winters[own]) for name, x in drawn.items()}
 
-    def monthly(name: str) -> tuple[Array, Array]:
-        """Each cell's mean in each month, and over all."""
-        path = FOLDER / f"{name}.npy"
-        x = common.open_array(str(path))[:, 1].astype(float)
+
+def correction(folder: Path) -> dict[str, Any]:
+    """tools/debias.py, fitted to the first 15 winters and scored on the last 5.
+
+    The model's weather is not the observed one, so chance alone leaves a difference. That between
+    the reanalysis's own two periods shows its size.
+    """
+
+    def monthly(x: Array, path: Path) -> Array:
+        """Each cell's mean temperature in each month."""
         months = np.array([date[5:7] for date in common.read_description(path)["times"]])
-        return np.array([x[months == month].mean(0) for month in sorted(set(months))]), x.mean(0)
+        return np.array([x[months == month, 1].mean(0) for month in sorted(set(months))])
 
-    reference = monthly("ncep/train")[0]
-    figures = {}
-    for title, suffix in {"raw": "", "corrected": "_corrected"}.items():
-        by_month, past = monthly(f"historical{suffix}")
-        future = monthly(f"rcp85{suffix}")[1]
-        figures[title] = {"largest_monthly_bias": np.nanmax(abs(by_month - reference))}
-        figures[title]["mean_warming"] = np.nanmean(future - past)
-    return figures
+    model = FOLDER / "historical.npy"
+    about = common.read_description(model)
+    files = {split: FOLDER / f"ncep/{split}.npy" for split in ("train", "valid")}
+    first = len(common.open_array(str(files["train"])))
+    for name, rows in {"past": slice(first), "later": slice(first, None)}.items():
+        files[name] = folder / f"{name}.npy"
+        np.save(files[name], np.load(model)[rows])
+        common.write_description(files[name], about | {"times": about["times"][rows], "gaps": []})
+    files["corrected"] = folder / "corrected.npy"
+    roles = {"reference": "train", "historical": "past", "input": "later", "output": "corrected"}
+    options = [f"--{option}={files[name]}" for option, name in roles.items()]
+    options += ["--transform", *["log", "none", "none", "none", "none"] * 3]  # rain, on each day
+    subprocess.run([sys.executable, TOOLS / "debias.py", *options], check=True, stdout=sys.stderr)
+    means = {name: monthly(np.load(path).astype(float), path) for name, path in files.items()}
+    titles = {"raw": "later", "corrected": "corrected", "earlier_reanalysis": "train"}
+    return {
+        f"rms_monthly_bias_{title}": np.sqrt(np.nanmean((means[name] - means["valid"]) ** 2))
+        for title, name in titles.items()
+    }

@@ -14,7 +14,7 @@ import train_gan
 from common import Array, Fields
 from tools.metrics.errors import fair_crps
 
-from .harness import experiment, mean_spectra, peer, runs_of, spread_skill
+from .harness import experiment, mean_spectra, peer, runs_of, spread_skill, trained
 
 DISAGREEING = Path("data/sat_goes16_disagreeing")
 SCORED_INSTRUMENT = 2  # the settings were chosen with instrument 1
@@ -37,6 +37,20 @@ def disagreeing(x: Array, instrument: int, seed: int) -> Array:
         seen = blurred + gains[at] * (blurred - 260) + offsets[at]
         bands.append(seen + noises[at] * noise[:, at])
     return np.stack(bands, axis=1).astype(np.float32)
+
+
+def unmodelled(x: Array, seed: int) -> Array:
+    """Through a simulated instrument with faults that `disagreement` has no term for.
+
+    Each band takes 5% from the next, bends by up to 1 K over 40 K, lies up to 0.3 cells off, and
+    has stripes of 0.2 K.
+    """
+    rng = np.random.default_rng(SCORED_INSTRUMENT)
+    x = x + 0.05 * (np.roll(x, -1, axis=1) - x)
+    x = x + rng.uniform(-1, 1, (x.shape[1], 1, 1)) * ((x - 260) / 40) ** 2
+    shift = functools.partial(peer("scipy.ndimage").shift, order=1, mode="nearest")
+    x = np.stack([shift(band, [0, *rng.uniform(-0.3, 0.3, 2)]) for band in x.swapaxes(0, 1)], 1)
+    return np.asarray(x + np.random.default_rng(seed).normal(0, 0.2, (*x.shape[:3], 1)))
 
 
 def load(source: Any) -> Array:
@@ -65,8 +79,9 @@ def cells(x: Array, own: list[str], wanted: list[str]) -> Array:
 def baselines(a: dict[str, Any], b: dict[str, Any], truth: dict[str, Array]) -> dict[str, Any]:
     """Each cell's new bands from its shared ones, fitted to the target's training scenes.
 
-    Boosting learns what regression leaves, from whitened bands. "Matched" first gives each of the
-    source's bands the target's mean and deviation, over the training scenes.
+    Boosting learns what regression leaves, from whitened bands, and its members add the errors of
+    random training cells. "Matched" first gives each of the source's bands the target's mean and
+    deviation, over the training scenes.
     """
     shared = [band for band in a["bands"] if band in b["bands"]]
     x, y = (cells(load(b["train_data"]), b["bands"], bands) for bands in (shared, list(truth)))
@@ -84,6 +99,9 @@ def baselines(a: dict[str, Any], b: dict[str, Any], truth: dict[str, Array]) -> 
         booster("absolute_error", max_iter=200, random_state=0).fit(design(x), left)
         for left in (y - design(x) @ slopes).T
     ]
+    fitted = design(x) @ slopes + np.column_stack([each.predict(design(x)) for each in boosters])
+    past_errors = y - fitted
+    rng = np.random.default_rng(0)
     matched = (now - past.mean(0)) / past.std(0) * x.std(0) + x.mean(0)
     figures = {}
     for title, given in {"": design(now), "matched_": design(matched)}.items():
@@ -91,6 +109,8 @@ def baselines(a: dict[str, Any], b: dict[str, Any], truth: dict[str, Array]) -> 
         boost = np.column_stack([each.predict(given) for each in boosters])
         figures[f"{title}linear_mae"] = abs(error).mean(0).tolist()
         figures[f"{title}boosting_mae"] = abs(error + boost).mean(0).tolist()
+        members = error + boost + past_errors[rng.integers(len(x), size=(8, len(error)))]
+        figures[f"{title}boosting_crps"] = fair_crps(members, 0 * error).mean(0).tolist()
     return figures
 
 
@@ -176,3 +196,14 @@ def bands(folder: Path) -> dict[str, Any]:
             figures["tracking"] = tracking(run, list(cases.values()))
     common.require(figures, "no run of gan, gan_goes or gan_landsat is in runs/; train one")
     return figures
+
+
+def instrument(folder: Path) -> dict[str, Any]:
+    """gan_disagreeing, but through an instrument of another form than the model fits."""
+    sensors = experiment("gan_goes")[1].sensors
+    for seed, key in enumerate(("train_data", "valid_data")):
+        np.save(folder / f"{key}.npy", unmodelled(load(sensors["A"][key]), seed))
+        sensors["A"][key] = str(folder / f"{key}.npy")
+    trained(*experiment("gan_disagreeing", sensors=sensors, run_dir=str(folder / "run")))
+    case = Case(sensors, "A", "B")
+    return case.scores(folder / "run") | case.baselines

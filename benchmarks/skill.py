@@ -50,10 +50,7 @@ def wiener(folder: Path) -> dict[str, float]:
     y = filtered(x, blur) + noise * rng.standard_normal(x.shape)
     for name, array in {"x": x[8:], "y": y[8:], "unseen": y[:8]}.items():
         np.save(folder / f"{name}.npy", array)
-    train = (
-        "train_data=x.npy train_input=y.npy periodic=true augment=true widths=[32,32] steps=3000"
-    )
-    train += " optimizer=AdamW"
+    train = "train_data=x.npy train_input=y.npy periodic=true augment=true"
     start = time.monotonic()
     subprocess.run([*SCORE, *train.split()], cwd=folder, check=True, stdout=sys.stderr)
     seconds = time.monotonic() - start

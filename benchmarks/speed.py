@@ -71,7 +71,7 @@ def plain_networks(
 
 
 class PlainLoop:
-    """The same training in eager fp32, channels first, unfused, reading each batch and loss."""
+    """The same network and loss in eager fp32, channels first, with the cheaper AdamW."""
 
     def __init__(self, script: Any, job: Any, examples: Any) -> None:
         self.cfg = cfg = examples.cfg
@@ -145,17 +145,10 @@ def race(script: Any, cfg: Any, rounds: int) -> dict[str, Any]:
     }
 
 
-def in_full(folder: Path, name: str, *shape: int, **changes: Any) -> tuple[Any, Any]:
-    """With AdamW, as the plain loop has, and with every term of the GAN."""
-    script, cfg = on_random_data(folder, name, *shape, **changes, optimizer="AdamW")
-    weights = {k: v for k, v in vars(script.Settings()).items() if k.endswith("_weight")}
-    return script, dataclasses.replace(cfg, **weights) if cfg.script == "train_gan.py" else cfg
-
-
 def throughput(folder: Path) -> dict[str, Any]:
     figures = {}
     for name, shape in DEMOS.items():
-        figures[name] = race(*in_full(folder, name, *shape), ROUNDS)
+        figures[name] = race(*on_random_data(folder, name, *shape), ROUNDS)
     return figures | (published(folder) if torch.cuda.is_available() else {})
 
 
@@ -169,7 +162,7 @@ def published(folder: Path) -> dict[str, Any]:
         else:
             side = small_side
         script, cfg = on_random_data(
-            folder, name, channels, side, batch_size=batch, micro_batch=None, optimizer="AdamW"
+            folder, name, channels, side, batch_size=batch, micro_batch=None
         )
         if name == "fields_nbody" and side == small_side:
             cfg.crop = 16  # it trains on crops, which carry a margin
@@ -260,24 +253,30 @@ def time_calls(networks: list[nn.Module]) -> list[float]:
     return seconds
 
 
-def generating(_: Path) -> dict[str, Any]:
-    """For each run there is: a sample's time in `generate`, and the share of it in the network."""
-    cases = {"fields_iberia": 8, "gan_goes": 8, "consistency_t2m": 8, "score_iberia": 1}  # members
+def generating(folder: Path) -> dict[str, Any]:
+    """For each run: repeated calls of `generate` on one sample, and the network's share."""
+    cases: dict[str, dict[str, Any]] = {"fields": {}, "fields_atlantic": {"members": 8}}
+    cases |= {name: {"members": 8} for name in ("fields_iberia", "gan_goes", "consistency_mrms")}
+    cases["score_iberia"] = {"members": 8}
     figures = {}
     for name in filter(runs_of, cases):
         script, cfg = experiment(name)
         model = script.load(cfg.run_dir)
-        keys: dict[str, Any] = {"members": cases[name]}
-        if (parameters := Path(cfg.run_dir, "parameters.npy")).exists():
-            keys["parameters"] = np.load(parameters)
-        x = common.open_array(f"{cfg.run_dir}/input.npy")  # as run.sh leaves it
-        inside = time_calls([*model.encoders, *model.decoders] if name == "gan_goes" else [model])
-        start = now()
+        keys = cases[name]
+        if (parameters := Path(cfg.run_dir, "parameters.npy")).exists():  # as run.sh leaves them
+            keys["parameters"] = np.load(parameters)[:1]
+        if history := getattr(cfg, "history", 0):
+            x = np.load(cfg.valid_data)[:history]
+        else:
+            x = np.load(f"{cfg.run_dir}/input.npy")[:1]
         script.generate(model, x, **keys)
+        coders = [*model.encoders, *model.decoders] if name == "gan_goes" else []
+        inside = time_calls(coders or [model])
+        calls = 20
+        start = now()
+        for _ in range(calls):
+            script.generate(model, x, **keys)
         seconds = now() - start
-        figures[name] = {
-            "ms": 1000 * seconds / len(x) / cases[name],
-            "network_share": sum(inside) / seconds,
-        }
+        figures[name] = {"ms": 1000 * seconds / calls, "network_share": sum(inside) / seconds}
     common.require(figures, f"no run of {', '.join(cases)} is in runs/; make one with run.sh")
     return figures

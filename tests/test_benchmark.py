@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-import train_score
 from benchmarks import ensembles, harness, peers, scaling, sensors, speed
 
 
@@ -37,7 +36,9 @@ def test_a_published_size_builds_and_has_a_gradient_for_every_weight(name, monke
 def test_the_plain_loop_trains_the_same_weights_channels_first(name, monkeypatch):
     monkeypatch.setattr(speed, "TURN", 0)
     monkeypatch.setattr(speed, "MATRIX", {"cpu": 8})
-    script, cfg = speed.in_full(Path(), name, harness.DEMOS[name][0], 12, widths=[8])
+    script, cfg = harness.on_random_data(
+        Path(), name, harness.DEMOS[name][0], 12, widths=[8], optimizer="AdamW"
+    )
     layouts, convolve = set(), getattr(torch.nn.functional, conv := f"conv{cfg.ndim}d")
 
     def watched(x, *args, **options):
@@ -80,23 +81,15 @@ class StandInPeer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("of_a_peer", [False, True])
-def test_a_learning_curve_validates_by_the_clock_and_ends(monkeypatch, rng, of_a_peer):
+def test_a_timed_run_ends_by_the_clock_and_learns(monkeypatch, rng, of_a_peer):
     """On a clock of the test's own, which runs out rather than let the run go on for ever."""
     monkeypatch.setattr(peers, "now", iter(range(99)).__next__)
     np.save("x.npy", (rng.random((96, 1, 1, 1)) > 0.5) + np.zeros((4, 4)))
     tiny = {"train_data": "x.npy", "valid_data": "x.npy", "widths": [4]}
     _, cfg = harness.experiment("score_mrms", **harness.ENDLESS | tiny)
-    seconds, losses = peers.learning_curve(cfg, StandInPeer if of_a_peer else None, 0.01, 20).T
-    assert len(seconds) > 2 and seconds[-2] < 20 <= seconds[-1]
-    assert losses[-1] < losses[0]
-
-
-def test_euler_maruyama_draws_a_known_gaussian():
-    def denoise(x, sigma):
-        return 3 + (x - 3) * 0.25 / (0.25 + sigma**2)
-
-    x = peers.euler_maruyama(train_score.Settings(sigma_max=80), denoise, torch.zeros(20000), 1000)
-    assert (x.mean(), x.std()) == pytest.approx((3, 0.5), rel=0.02)
+    unet = StandInPeer if of_a_peer else None
+    short, long = (peers.final_error(cfg, unet, 0.01, seconds) for seconds in (2, 30))
+    assert long < short
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ Speed, on random data of each experiment's shape:
     published    the same at the published widths; `throughput` includes it on a GPU
     gpu          the published sizes in bf16 and fp16, compiled and not, to a resume and predict
     pipeline     the share of a step spent waiting for crops from large files
-    generating   `generate` beside the batched network alone
+    generating   repeated calls of `generate`, and the network's share of their time
     loading      samples a second that one core can read
     ranks        two one-thread ranks beside one
     activations  the peak memory of a step on 128³, with and without checkpointing
@@ -16,7 +16,7 @@ Speed, on random data of each experiment's shape:
 
 Beside other libraries, from the `bench` extra:
     quality      time to a validation error, beside diffusers and MONAI
-    sampling     network evaluations for the right spectrum, beside Euler-Maruyama and Azula
+    sampling     the spectrum's error after few network passes, beside Azula's solvers
     darcy        fields_darcy, beside neuraloperator's FNO
 
 Skill:
@@ -29,6 +29,7 @@ Skill:
     spread       the downscalers' runs on real data: CRPS, spectra and spread/skill
     calibration  those of fields_t2m and consistency_mrms, before and after calibrate.py
     rivals       a ridge for fields_t2m's task, and dressed interpolation for fields_mrms's
+    warmer       fields_t2m's method on a regional model's warmer climate, beside that ridge
     colours      whether the bands of super-resolved images vary together
     flow         the run fields_flow: its error at step 10, and its climate after 500 steps
     flames       the same for the Kuramoto-Sivashinsky equation, which it simulates and learns
@@ -37,11 +38,12 @@ Skill:
     observing    hourly temperature from daily means and from stations, by the run score_t2m
     bands        the runs of train_gan.py, beside regression and boosting (the `bench` extra)
     disagree     writes the data of gan_disagreeing
-    shortcuts    the runs score and score_mrms, sampled with few evaluations and with many
+    instrument   gan_disagreeing, through an instrument of another form than it fits
 
 Conditioning:
     iberia       fields_iberia on four folds, calibrated, beside analogues and regression
-    correction   the Iberian study's corrected temperatures: their monthly bias, and their warming
+    diffusion    score_iberia on the first of those folds
+    correction   debias.py's monthly bias of temperature, on winters that it was not fitted to
     cosmologies  the runs fields_cosmologies*, beside the Zel'dovich approximation
     holes        a posterior with holes in its input, against the exact one
     finetune     init_from, beside training from scratch
@@ -75,12 +77,12 @@ FILES = {  # of benchmarks/, each with its benchmarks
     "loading": ("pipeline", "loading"),
     "scaling": ("ranks",),
     "memory": ("activations", "memory", "tools"),
-    "peers": ("quality", "sampling", "shortcuts"),
+    "peers": ("quality", "sampling"),
     "skill": ("wiener", "shells", "rain", "boxes", "superres", "t2m"),
-    "ensembles": ("spread", "calibration", "observing", "rivals", "colours"),
+    "ensembles": ("spread", "calibration", "observing", "rivals", "warmer", "colours"),
     "stepping": ("flow", "flames", "atlantic", "gaps"),
-    "sensors": ("bands", "disagree"),
-    "iberia": ("iberia", "correction"),
+    "sensors": ("bands", "disagree", "instrument"),
+    "iberia": ("iberia", "diffusion", "correction"),
     "conditioning": ("cosmologies", "holes", "finetune", "hourly", "geography", "darcy"),
 }
 PACKAGE = "benchmarks"
