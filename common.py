@@ -52,7 +52,7 @@ DESCRIPTION_FORMAT = 2
 SNAPSHOTS = "snapshot_" + "[0-9]" * 7 + ".pt"
 PAUSE = 60  # seconds between lines of progress in a batch log
 SLAB = 2**22  # values that a pass over the data holds at once
-MEMORY_SHARE = 0.7  # of a device, that is planned for; the rest is for passing buffers
+MEMORY_SHARE = 0.7  # the share of a device's memory to plan for; the rest is for temporaries
 CROP_TRIES = 100  # to find a crop that is not all missing
 ORDER, TRAIN, VALID, PREDICT, MIXING = range(5)  # independent streams of random numbers
 AUTO: Any = "auto"  # the default of a key of any type that the data will decide
@@ -143,7 +143,7 @@ def progress_bar(name: str, work: Collection[T], done: int = 0) -> "tqdm[T]":
 
 
 def host_memory() -> int:
-    """The machine's, or any cgroup's limit, such as SLURM's --mem sets."""
+    """The machine's bytes of memory, or a lower cgroup limit, such as SLURM's --mem sets."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     lines = CGROUPS.read_text().splitlines() if CGROUPS.exists() else []
     for line in lines:
@@ -213,7 +213,7 @@ def on_first_rank(action: Callable[..., T], *arguments: object) -> T:
 
 
 def to_device(values: Array | Tensor | Sequence[float], device: torch.device | None) -> Tensor:
-    """From pinned memory, the host does not wait for the copy."""
+    """Copy to the device through pinned memory, so that the host does not wait."""
     x = torch.as_tensor(values)
     pinned = x.is_cpu and device is not None and device.type == "cuda"
     return (x.pin_memory() if pinned else x).to(device, non_blocking=True)
@@ -362,10 +362,10 @@ class RunSettings(Checked):
 
     # The grid and the values
     ndim: Literal[2, 3] = 2  # axes of the grid
-    periodic: bool | tuple[bool, ...] = AUTO  # one flag, or one for each axis; auto: the globe's
+    periodic: bool | tuple[bool, ...] = AUTO  # whether the grid wraps: one flag, or one per axis
     crop: Count | None = AUTO  # side of the random training crops; null takes whole fields
-    augment: bool = False  # flip, swap like axes and shift periodic ones; declare vectors first
-    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment spares: a line of sight
+    augment: bool = False  # train on random flips, turns and shifts; declare vectors first
+    fixed_axis: Literal[0, 1, 2] | None = None  # an axis that augment leaves alone
     transform: Transforms = AUTO  # none or log: one, or one per channel
     log_epsilon: Epsilons = AUTO  # log means log(x + log_epsilon)
     bounds: Bounds = AUTO  # [low, high] for each channel, where either may be null; null: none
@@ -397,7 +397,7 @@ class RunSettings(Checked):
     members: Count | None = None  # size of the ensemble; null draws one, with no member axis
     common_noise: bool = False  # draw the same noise whatever the input, as gradients need
     tile: Count | None = None  # side of the tiles the network sees at once; null is whole fields
-    script: str = ""  # the original file, whose experiments and runs a copy opens
+    script: str = ""  # leave it: it tells a copy which original it is from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -459,7 +459,7 @@ class PairSettings(FieldSettings):
     valid_input: Source | None = None  # the same for valid_data
     input_vectors: Vectors | None = None  # the input's vectors; null is the same as vectors
     input_transform: Transforms = AUTO  # the input's transform
-    input_epsilon: Epsilons = AUTO  # its log_epsilon; with an input_transform, auto is log_epsilon
+    input_epsilon: Epsilons = AUTO  # the input's log_epsilon
 
     @property
     def encodings(self) -> Encodings:
@@ -616,7 +616,7 @@ class Script(Generic[S]):
         unit = "samples" if config.get("samples") else "steps"
         done = saved["samples_seen" if unit == "samples" else "step"]
         if Path(saved["path"]).name == "checkpoint.pt" and done < config[unit]:
-            warn(f"{saved['path']} is unfinished, at {done} of {config[unit]} {unit}; train on")
+            warn(f"{saved['path']} is unfinished, at {done} of {config[unit]} {unit}; resume it")
         return saved
 
     def open_run(self, cfg: S) -> tuple[S, Checkpoint, Checkpoint]:
@@ -719,12 +719,12 @@ def write_description(path: Path, description: Json) -> None:
 
 
 def read_description(path: str | Path) -> Json:
-    """Empty for a file that has none. The file is read whole only if it was touched since."""
+    """A file's description, or {}. The file is read whole only if it has been touched since."""
     side = description_file(path)
     if not (str(path).endswith(".npy") and side.exists()):
         return {}
     about = read_json(side)
-    require("fingerprint" in about, f"{side} is no description; remove it, or convert again")
+    require("fingerprint" in about, f"{side} is not a description; remove it, or convert again")
     touched = about.pop("stamp", None) != _stamp(expand(path))
     if not _checksums(expand(path), touched and "checksum" in about).items() <= about.items():
         warn(f"{path} has changed since {side} described it, so that is ignored; remove it")
@@ -1503,10 +1503,10 @@ def count_channels(norms: Norms, role: str) -> int:
     return norms[role].channels if role in norms else 0
 
 
-ROUNDING = 3e-4  # of a channel's size: a value that is this far beyond a bound counts as at it
-TRACE = 0.2  # of log_epsilon: where the data is often dry, less than this becomes 0
+ROUNDING = 3e-4  # a value counts as at a bound if it is within this share of the channel's size
+TRACE = 0.2  # where the data is often dry, values below this times log_epsilon become 0
 LEAST_TIES = 10  # cells at an extreme that may make it a bound
-TIE_RATIO = 3  # and how many times those at the next value they must be
+TIE_RATIO = 3  # they must be this many times as many as the cells at the next value
 
 
 def guess_bounds(norm: Normalization, fields: Fields, shared: bool = False) -> Tensor:
@@ -1683,8 +1683,8 @@ def report_values(norm: Normalization, fields: Fields) -> None:
     gaps = f"; {norm.missing.mean():.1%} missing" if norm.missing.any() else ""
     say(f"{fields.name}: {size}, from {' and '.join(files)}; range {', '.join(ranges)}{gaps}")
     sizes = np.abs(table)[:, :2, None]  # of each channel's two extremes
-    is_huge = np.isclose(sizes, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).any(2)
-    is_suspect = np.isclose(sizes, FILL_VALUES, rtol=1e-7).any(2)
+    is_huge = np.isclose(sizes, [math.inf, *HUGE_FILL_VALUES], rtol=2e-4).sum(2) > 0
+    is_suspect = np.isclose(sizes, FILL_VALUES, rtol=1e-7).sum(2) > 0
     for channel, (low, high, missing) in enumerate(table):
         if fields.is_table:
             row = int(norm.empty[:, channel].int().argmax())
@@ -1747,7 +1747,7 @@ def warn_of_leak(train: Fields, valid: Fields) -> None:
         slab = train.slabs()[0]
         if train.read(ours, slab).allclose(valid.read(theirs, slab), equal_nan=True):
             shared = f"{len(pairs)} of the {len(valid)} samples of {valid.name} are also in"
-            warn(f"{shared} {train.name}, so the scores will flatter; keep the two apart")
+            warn(f"{shared} {train.name}, so its scores will be too good; keep the two apart")
 
 
 def straddling_pairs(fields: Split) -> Array:
@@ -1755,7 +1755,7 @@ def straddling_pairs(fields: Split) -> Array:
     data = fields["data"].parts[0]
     given = fields.get("input", fields["data"]).parts[0]
     apart = data.rows[:, 0] != given.rows[:, 0]
-    apart &= data.paths == given.paths and not apart.all()  # or else each file is one step
+    apart &= data.paths == given.paths and not apart.all()  # all apart: a file per step
     if apart.any():
         warn(f"{apart.sum()} pairs join two files of {data.chosen.path}, and are left out")
     return apart
@@ -1783,7 +1783,7 @@ def require_paired(a: Part, b: Part, slack: float = 0.1) -> None:
         cause = f"{alone[0]} has no partner" if alone else "pairs must agree"
         raise InputError(f"{cause}: {counts}")
     require_alike(a.description, b.description, "place", slack=slack)
-    if a.chosen.rows == b.chosen.rows:  # or else the user has lined them up
+    if a.chosen.rows == b.chosen.rows:  # different rows mean that the user has paired them
         require_alike(a.description, b.description, "times")
         for file in np.unique(a.rows[:, 0]) if len(first) == len(second) else ():
             if first[file] != second[file] and shared & {first[file], second[file]}:
@@ -1936,8 +1936,13 @@ def _suggest_logs(norm: Normalization, target: Normalization | None) -> tuple[Te
     An input also follows a `target` that has as many channels.
     """
     low, mean, std, high = (x.flatten() for x in (norm.minimum, norm.mean, norm.std, norm.maximum))
-    long_tailed = (std > 0.75 * mean) & (high > 6 * mean)  # an exponential has 1, and about 10
     never_negative = low >= -ROUNDING * mean
+    skewed = never_negative & (std > 0.75 * mean)
+    long_tailed = skewed & (high > 6 * mean)  # an exponential has 1, and about 10
+    # Channels of nearly one size, such as an image's bands, must not fall on both sides of that.
+    sizes = torch.stack([mean, std], dim=1).log()
+    alike = (sizes[:, None] - sizes[long_tailed]).abs().amax(2) < math.log(1.5)
+    long_tailed = skewed & alike.any(1)
     floor = torch.where(never_negative, 0.0, -1.0).double()  # -1 is an overdensity's
     rounded = [float(f"{0.3 * x:.2g}") or 1e-4 for x in mean - floor]
     epsilons = mean.new_tensor(rounded) - floor
@@ -2236,7 +2241,7 @@ class Context(NamedTuple):
         return [x.view(-1, *self.places.shape).transpose(0, 1) for x in cells]
 
     def select(self, rows: Sequence[int]) -> "Context":
-        """That of some of the samples, which may repeat."""
+        """The context of some of the samples, which may repeat."""
 
         def select(x: Tensor | None) -> Tensor | None:
             return None if x is None else x[to_device(rows, x.device)]
@@ -2455,7 +2460,7 @@ def write_atomically(path: Path, content: bytes, folder: int | None = None) -> N
 
 
 def _lock(file: IO[bytes], busy: str) -> None:
-    """Until the file is closed, or its process dies."""
+    """Lock the file until it is closed, or its process dies."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -2475,7 +2480,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format"]
     except Exception:  # what a damaged archive raises depends on the damage
-        raise InputError(f"{path} is damaged or no checkpoint; use a snapshot instead") from None
+        raise InputError(f"{path} is damaged or not a checkpoint; use a snapshot") from None
     require(version <= FORMAT, f"{path} has the newer format {version}; update these scripts")
     return _upgrade(state) | {"path": str(path), "checksum": checksum}
 
@@ -2498,9 +2503,13 @@ def _upgrade(state: Checkpoint) -> Checkpoint:
         config.setdefault("holdout", 0.0)
     if config["script"] == "train_gan.py":
         config.setdefault("criterion", "SmoothL1Loss")
+        config.setdefault("fade", 3.0)
+        config.setdefault("shared_only", False)
     if config["script"] == "train_consistency.py":
         config.setdefault("crps_weight", 0.0)
         state.setdefault("roughness", torch.tensor([3.0, 0.0]).expand(3, 1, 2))  # of radar rain
+        channels = len(state["normalization"]["data"]["mean"])
+        state.setdefault("channel_whitening", torch.zeros(channels, channels))
     if isinstance(state["losses"], list):
         state["losses"] = {"loss": state["losses"]} if state["losses"] else {}
     unknown = dict.fromkeys(("checksums", "empty", "extreme_rows"), torch.empty(0))
@@ -2649,7 +2658,7 @@ class RunFolder(contextlib.ExitStack):
             found = self._find("metrics.jsonl", "best.pt", SNAPSHOTS, "stopped")
             foreign = [file for file in found if file.stat().st_size and not self.latest.exists()]
         for file in foreign:
-            raise InputError(f"{file} is not a run's, but would be replaced; change run_dir")
+            raise InputError(f"{file} was not written by a run, and would be lost; change run_dir")
         if (self.path / "metrics.jsonl").exists():
             self._open_log("r+b")
 
@@ -2920,7 +2929,7 @@ def open_conditions(
     input_range = None
     if given:
         input_norm = norms.get("input", target)
-        if cfg.static is None or absent.any():  # or else this may be another region
+        if cfg.static is None or absent.any():  # with other maps, this may be another region
             hide_unseen(given, input_norm, 1 if "input" in norms else grid[0] // given.grid[0])
         measured = check_range(input_norm, given)
         if "input" in norms:

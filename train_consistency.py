@@ -56,25 +56,25 @@ class Settings(common.FieldSettings):
     # Model
     widths: Widths = AUTO  # channels at each level of the U-Net
     blocks: OneTo1024 = 1  # residual blocks at each level, on the way down and on the way up
-    patch: OneTo1024 = AUTO  # side of the patches that the U-Net takes as cells; larger is faster
-    static_channels: ZeroTo1024 = AUTO  # learned maps, as of coasts; they tie the model to its grid
+    patch: OneTo1024 = AUTO  # the U-Net sees squares of this side as one cell; larger is faster
+    static_channels: ZeroTo1024 = AUTO  # learned maps of the region; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = 80.0  # highest noise level
     sigma_median: Positive = 0.5  # median of the log-normal that weights the levels in training
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
     levels: tuple[OneTo65536, OneTo65536] = (10, 160)  # noise intervals, at the start and the end
-    schedule: Literal["improved", "original"] = "improved"  # of the grid, its draws and weights
-    teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it rises as the grid grows
-    crps_weight: NonNegative = 20.0  # of the downscaling's own score, beside the consistency loss
+    schedule: Literal["improved", "original"] = "improved"  # of the noise levels in training
+    teacher_decay: Decay = 0.5  # the teacher's EMA decay at the start; it then rises
+    crps_weight: NonNegative = 20.0  # weight of the downscaling's score; the consistency loss has 1
 
     # Optimization
-    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW; Muon uses that for the outer layers
     lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.95)  # decay of the two moments; the first is momentum
     warmup: Natural = AUTO  # steps over which the learning rate rises
     weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
-    ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
+    ema_decay: Decay = 0.999  # decay of the weights' moving average, once it has warmed up
     activation_checkpointing: bool = False  # compute each block twice, to save memory
 
     # Prediction
@@ -83,10 +83,10 @@ class Settings(common.FieldSettings):
     noise_level: Positive | Literal["auto"] = "auto"  # σ; auto takes it from the input's spectrum
     keep_scale: Positive | None = None  # or the shortest wavelength to preserve, in fine cells
     conserve: bool = True  # make each block's mean equal its coarse value
-    latitudes: tuple[float, ...] | str | None = None  # of the rows, if no description has them
+    latitudes: tuple[float, ...] | str | None = None  # the rows' latitudes, in degrees
     sample_steps: OneTo1024 = 1  # network passes; each further one renews finer detail
     length: Count = 16  # unconditional samples to draw when there is no input
-    script: str = "train_consistency.py"  # the original, whose experiments and runs a copy opens
+    script: str = "train_consistency.py"  # leave it: it tells a copy which original it is from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,22 +100,23 @@ MODEL_KEYS += ["widths", "blocks", "patch", "static_channels", "sigma_min", "sig
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
 SCRIPT = common.Script(Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer"])
 
-MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+MAX_BAD_STEPS = 10  # steps skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
+BATCH_CELLS = 2**14  # `predict` batches small fields up to this many cells
 PASSES_WITH_GRADIENTS = 3  # for each sample: the consistency term, and two members for the CRPS
-SAMPLER_COPIES = 8  # of the fields, that the sampler holds at once
-SPECTRUM_SAMPLES = 256  # of the training data or the input, that give its spectrum
+SAMPLER_COPIES = 8  # copies of the fields that the sampler holds at once
+SPECTRUM_SAMPLES = 256  # samples used to measure a spectrum
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
-FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
-COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
+FREQUENCIES = 8  # sines and cosines of log σ, from which those numbers are made
+COMPONENT_SAMPLES = 128  # samples used to fit the principal components of a patch
 RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
 NOISE_TO_SIGNAL = 2  # a scale counts as lost under noise of this many times its power
 FACTORS = (2, 4, 8)  # at which downscaling is scored, and a log variable's roughness is fitted
 CRPS_WEIGHTS = {"cells": 1, "small areas": 0.5, "large areas": 0.3, "spectrum": 0.5}
-ENERGY_WEIGHT = 0.5  # beside those, of the whole field's energy score
-VARIANCE_WEIGHT = 2  # and of the CRPS of the variance within each block
-DRIFT_WEIGHTS = (0.3, 2)  # and of the absolute and the squared error of the unconserved block means
+ENERGY_WEIGHT = 0.5  # the weight of the whole field's energy score
+VARIANCE_WEIGHT = 2  # that of the CRPS of the variance within each block
+CHANNEL_WEIGHT = 0.3  # that of the CRPS across channels
+DRIFT_WEIGHTS = (0.3, 2)  # those of the absolute and squared errors of the raw block means
 FAIRNESS = 0.99  # at 1, a member's wild peak would cost nothing (Lang et al., arXiv 2412.15832)
 WINDOW = {2: 256, 3: 64}  # with a crop, the least side on which spectra and validation are taken
 
@@ -169,7 +170,7 @@ def convolve(layer: nn.Module, x: Tensor, wraps: Wraps) -> Tensor:
 
 
 def with_random_weights(network: Network, generator: torch.Generator) -> Network:
-    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    """A copy for checking tiles. An untrained network puts out about 0, which hides any seam."""
     probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
     for weight in probe.parameters():
         weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
@@ -339,6 +340,7 @@ class ConsistencyModel(nn.Module):
         self.norms = norms
         self.spectrum = np.zeros((2, 0))  # of the training fields: k, and the power there
         self.roughness = np.zeros((len(FACTORS), norms["data"].channels, 2))  # see Downscaler
+        self.channel_whitening = torch.zeros(2 * [norms["data"].channels])  # for `channel_crps`
         size = norms["data"].channels * cfg.patch**cfg.ndim
         maps = (cfg.static_channels + count_channels(norms, "static")) * cfg.patch**cfg.ndim
         self.unet = UNet(cfg, size + maps, size, count_channels(norms, "parameters"))
@@ -354,6 +356,7 @@ class ConsistencyModel(nn.Module):
         common.load_weights(self, saved[weights])
         self.spectrum = saved["spectrum"].numpy()
         self.roughness = saved["roughness"].numpy()
+        self.channel_whitening = saved["channel_whitening"]
 
     def fit_components(self, train_set: "Examples") -> None:
         picks = common.spread_out(len(train_set), COMPONENT_SAMPLES)
@@ -491,27 +494,55 @@ def compute_losses(
         consistency = consistency / (high - low)
     if not members:
         return {"loss": consistency}
-    score = downscaling_score(cfg, downscaler, [F.pad(x, padding) for x in members], truth)
+    score = downscaling_score(model, downscaler, [F.pad(x, padding) for x in members], truth)
     loss = (consistency + cfg.crps_weight * score) / (1 + cfg.crps_weight)
     return {"loss": loss, "crps": score.detach()}
 
 
 def downscaling_score(
-    cfg: Settings, downscaler: "Downscaler", members: list[Tensor], truth: Tensor
+    model: ConsistencyModel, downscaler: "Downscaler", members: list[Tensor], truth: Tensor
 ) -> Tensor:
     """Two normalized members are finished as `predict` would, so that conserving is scored too."""
     norm = downscaler.norm
     known = downscaler.area
     factor = downscaler.factor
     drawn = [downscaler.clip(norm.decode_capped(x)) for x in members]
-    finished = [downscaler.conserve(x) for x in drawn] if cfg.conserve else drawn
+    finished = [downscaler.conserve(x) for x in drawn] if model.cfg.conserve else drawn
     fields = torch.stack([*finished, truth]).where(known > 0, truth)
     # Conserving hides the network's own block means from the score, and they would drift away.
     means = torch.stack([block_means(x, known, factor) for x in drawn])
     drift = (norm.encode(means) - norm.encode(downscaler.y)).where(downscaler.present, 0)
     absolute, squared = DRIFT_WEIGHTS
     penalty = (absolute * drift.abs() + squared * drift**2).flatten(2).mean((0, 2))
-    return proper_score(norm, fields, known, factor) + penalty
+    score = proper_score(norm, fields, known, factor) + penalty
+    if norm.channels > 1:
+        errors = norm.encode(fields[:2]) - norm.encode(truth)
+        whitening = cast_like(model.channel_whitening, errors)
+        score = score + CHANNEL_WEIGHT * channel_crps(errors, known, whitening)
+    return score
+
+
+def whiten_differences(moments: Tensor) -> Tensor:
+    """(C, C): from the channels' covariance, their principal components at about unit variance.
+
+    A component counts only as far as the channels cancel in it, so unrelated channels give 0.
+    """
+    variances, components = torch.linalg.eigh(moments)
+    if_unrelated = moments.diagonal() @ components**2
+    cancellation = (1 - divide(variances, if_unrelated)).clamp(0, 1)
+    return components * cancellation * variances.clamp(min=1e-4).rsqrt()
+
+
+def channel_crps(errors: Tensor, known: Tensor, whitening: Tensor) -> Tensor:
+    """The fair CRPS of principal components across channels, from two members' errors.
+
+    Scored alone, each channel would get noise of its own, and their differences would be too rough.
+    """
+    whole = known.amin(1, keepdim=True)
+    with torch.autocast(errors.device.type, enabled=False):
+        a, b = (errors * whole).movedim(2, -1) @ whitening
+    score = (abs(a) + abs(b) - abs(a - b)).mean(-1) / 2
+    return score.flatten(1).sum(1) / whole.flatten(1).sum(1).clamp(min=1)
 
 
 def proper_score(norm: Normalization, fields: Tensor, known: Tensor, factor: int) -> Tensor:
@@ -550,7 +581,7 @@ def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
     x = x * known
     cells = known.flatten(1).sum(1, keepdim=True).clamp(min=1)
     found = {"cells": x.flatten(2) / cells}
-    for name, side in {"small areas": 5, "large areas": 15}.items():  # not those of a coarse input
+    for name, side in {"small areas": 5, "large areas": 15}.items():  # never conserved
         found[name] = block_sums(x.flatten(0, 1), side).reshape(*x.shape[:2], -1) / cells
     amplitudes = torch.fft.rfftn(x, dim=tuple(range(3, x.ndim)), norm="ortho").abs().flatten(2)
     return found | {"spectrum": amplitudes / amplitudes.shape[-1]}
@@ -734,6 +765,20 @@ def fit_roughness(model: ConsistencyModel, train_set: "Examples", factor: int) -
     gap, wetness, rest = sums.T * norm.log.flatten()
     gain = divide(rest, gap).clamp(0, 4)  # beyond that, the smooth field's gap is a poor guide
     return torch.stack([gain, divide(rest - gain * gap, wetness)], dim=-1).numpy()
+
+
+def fit_channel_whitening(train_set: "Examples") -> Tensor:
+    """For `channel_crps`, from the fields' changes between neighbouring cells."""
+    norm = train_set.norms["data"]
+    moments = torch.zeros(norm.channels, norm.channels, dtype=torch.float64)
+    count = 0
+    for index in common.spread_out(len(train_set), COMPONENT_SAMPLES):
+        fine, _, _ = train_set.windows([index], 1)
+        changes = norm.encode(fine[0]).diff().flatten(1).double().cpu()
+        changes = changes[:, ~changes.isnan().any(0)]
+        moments += changes @ changes.T
+        count += changes.shape[1]
+    return whiten_differences(moments / max(count, 1)).float()
 
 
 # The launch and the optimizer
@@ -931,14 +976,14 @@ class Progress:
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
 
     def remaining_steps(self, cfg: Settings) -> range:
-        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        """The schedule's steps that are left. These differ from `step` if batch_size changed."""
         if not cfg.samples:
             return range(self.step, cfg.steps)
         left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
         return range(cfg.steps - left, cfg.steps)
 
     def pop_losses(self) -> dict[str, float]:
-        """Their means since the log's last line."""
+        """The losses' means since the log's last line."""
         means = {name: statistics.fmean(values) for name, values in self.losses.items()}
         self.losses.clear()
         return means
@@ -1028,7 +1073,7 @@ def micro_batches(cfg: Settings, job: Job, data: "Examples", step: int) -> list[
 
 
 def zero_constant_channels(weight: Tensor, norm: Normalization, columns: int) -> None:
-    """Of a layer that has so many `columns` for each channel."""
+    """Zero a layer's weights for constant channels, each of which has this many `columns`."""
     for channel in (norm.std == 0).flatten().nonzero().flatten().tolist():
         weight[:, channel * columns : (channel + 1) * columns] = 0
 
@@ -1119,10 +1164,11 @@ class Trainer:
             "teacher": self.teacher.state_dict(),
             "spectrum": torch.from_numpy(self.model.spectrum),
             "roughness": torch.from_numpy(self.model.roughness),
+            "channel_whitening": self.model.channel_whitening,
         }
 
     def local_losses(self, batch: Batch) -> Losses:
-        """Not through DDP, so not for training."""
+        """These bypass DDP, so they must not be trained on."""
         return compute_losses(self.model, self.model, self.teacher, batch)
 
     def backward(self, batches: list[Batch]) -> Losses:
@@ -1199,7 +1245,7 @@ class Trainer:
 def build_trainer(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Trainer:
-    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    """A trainer with a `saved` run's weights, a `parent`'s, or new ones that suit the data."""
     with torch.device("meta"):  # count the weights before any is allocated
         empty = ConsistencyModel(cfg, train_set.norms)
     sides = train_set.shuffler.size
@@ -1226,6 +1272,7 @@ def build_trainer(
     _, wraps, _ = train_set.windows([0], 1)
     model.spectrum = power_spectrum(map(train_set.norms["data"].encode, windows), wraps)
     model.roughness = np.stack([fit_roughness(model, train_set, factor) for factor in FACTORS])
+    model.channel_whitening = fit_channel_whitening(train_set)
     return Trainer(cfg, job, model, saved)
 
 
@@ -1357,15 +1404,15 @@ class Examples(common.Examples):
 # Settings from the data. A key that is given always wins.
 
 SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
-SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
-WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+SMALL_BATCH = {2: 8, 3: 2}  # that network's batch size, by ndim
+WORK = 8e11  # the most multiplications in its run's forward passes: a few minutes of one core
 MOST_STEPS = 3000  # and the most steps
 LEAST_STEPS = 200
-PASSES = 25  # over the data, at most; more would overfit
+PASSES = 25  # the most passes over the data; more would overfit
 AUGMENTED_PASSES = 100
 LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
 LR_WIDTH = 64  # and in proportion to the width, beyond this one
-HIGHEST_LR = 0.01  # with no normalization, the U-Net bears no more
+HIGHEST_LR = 0.01  # a U-Net with no normalization diverges above this
 MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
 VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
@@ -1380,7 +1427,7 @@ def round_to(multiple: int, size: float) -> int:
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
-    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    """Choose the batch, the length and the rate. A cell costs `products` multiplications."""
     scale = data_scale(data)
     cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
@@ -1404,13 +1451,13 @@ def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
 
 
 def choose_crop(cfg: Settings, data: Fields) -> None:
-    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    """A crop spans at least 8 coarse cells. A field up to twice its size is taken whole."""
     side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
     cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
 
 
 def choose_network(cfg: Settings, data: Fields, channels: int) -> float:
-    """For so many noisy `channels`. Return the multiplications of a forward pass, for each cell."""
+    """Choose the network's size. Return the multiplications per cell of a forward pass."""
     in_patch = channels * 2**cfg.ndim
     widest_patch = 96 if cfg.widths == AUTO else cfg.widths[0] // 2  # values that the stem can hold
     cfg.choose("patch", 2 if in_patch <= widest_patch and min(data.grid) >= 8 else 1)
@@ -1453,7 +1500,7 @@ def load_data(
     require(min(train["data"].grid) > 1, "train_data has a side of one cell; check ndim")
     valid = common.open_split(cfg, "valid", train)
     if valid:
-        require(min(valid["data"].grid) >= cfg.factor, "valid_data is under a block; lower factor")
+        require(min(valid["data"].grid) >= cfg.factor, "valid_data is too small; lower factor")
     norms = common.normalize(cfg, train, saved, parent)
     choose_settings(cfg, train, valid, norms)
     train_set = Examples(cfg, train, norms, device)

@@ -58,41 +58,41 @@ class Settings(common.PairSettings):
     """The method's keys. Those of data and of a run are inherited, and --help lists them all."""
 
     # Data
-    train_input: Source | None = None  # what train_data is predicted from; null: its block means
-    history: ZeroTo1024 = 0  # the rows are steps in time: learn each from so many before it
+    train_input: Source | None = None  # the inputs; with null, the block means of train_data
+    history: ZeroTo1024 = 0  # for forecasts: learn each row from this many rows before it
     factor: OneTo1024 = 1  # cells of the target along each side of a cell of the input
     alignment: Literal["centre", "corner"] = "centre"  # a coarse point's place among its fine cells
-    crops_per_file: Count = 1  # crops in a row from one sample, for data beyond the page cache
-    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    crops_per_file: Count = 1  # crops in a row from one sample, for data that exceeds the memory
+    mixing: Share = 0.0  # share of samples replaced by mixes of three; for Gaussian fields
     input_noise: NonNegative = AUTO  # fresh noise on the training input, in normalized units
 
     # Model
     widths: Widths = AUTO  # channels at each level of the V-Net
     blocks: OneTo1024 = AUTO  # residual blocks at each level, on the way down and on the way up
-    patch: OneTo1024 = AUTO  # side of the patches that the V-Net takes as cells; larger is faster
-    residual: bool | Literal["auto"] = "auto"  # add input to output; auto: where it is a good guess
-    static_channels: ZeroTo1024 = AUTO  # learned maps, as of coasts; they tie the model to its grid
-    noise_channels: ZeroTo1024 | None = AUTO  # of white noise, which makes an ensemble; 0 for none
-    noise_numbers: ZeroTo1024 = AUTO  # random numbers that each modulate a whole sample
+    patch: OneTo1024 = AUTO  # the V-Net sees squares of this side as one cell; larger is faster
+    residual: bool | Literal["auto"] = "auto"  # learn output minus input; auto: where it helps
+    static_channels: ZeroTo1024 = AUTO  # learned maps of the region; they tie the model to its grid
+    noise_channels: ZeroTo1024 | None = AUTO  # noise inputs, which make an ensemble; 0: none
+    noise_numbers: ZeroTo1024 = AUTO  # random numbers per sample, to give its mean a spread
     conserve: bool = AUTO  # give each block of the output its coarse mean; needs no train_input
     hold_mean: bool | tuple[bool, ...] = AUTO  # with history: channels that keep their domain mean
-    linear_path: bool = AUTO  # a regression on the input is the first guess, and carries any trend
-    linear_reach: ZeroTo1024 = AUTO  # input cells that it sees on each side; 0 is the whole input
-    holdout: Decay = AUTO  # share of the training rows that only weigh the network and its spread
+    linear_path: bool = AUTO  # a ridge regression on the input makes the first guess
+    linear_reach: ZeroTo1024 = AUTO  # cells that the regression sees on each side; 0: all
+    holdout: Decay = AUTO  # share of the training rows that are kept back to calibrate the spread
 
     # Losses
-    criterion: Criterion = "auto"  # with noise CRPS, else MSELoss; L1Loss, SmoothL1Loss, HuberLoss
-    channel_weight: NonNegative = AUTO  # of the CRPS across channels, which ties them together
-    crps_fairness: Share = AUTO  # the credit for the members' distance; 1 is the fair CRPS
+    criterion: Criterion = "auto"  # CRPS, MSELoss, L1Loss, SmoothL1Loss or HuberLoss
+    channel_weight: NonNegative = AUTO  # weight of the CRPS that ties the channels together
+    crps_fairness: Share = AUTO  # weight of the CRPS's spread term; 1 is the fair CRPS
     eulerian: Positive | None = None  # a cell's side, to score a displacement's density too
     adversarial: bool = False  # add a patch discriminator
-    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # its layers' channels; each halves the grid
-    adv_conditional: bool = True  # it also sees the interpolated input
+    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # the discriminator's channels at each layer
+    adv_conditional: bool = True  # the discriminator also sees the input
     adv_criterion: AdversarialCriterion = "BCEWithLogitsLoss"  # or MSELoss, L1Loss, HuberLoss
-    adv_weight: NonNegative = 1.0  # of the adversarial term, beside the content loss
+    adv_weight: NonNegative = 1.0  # weight of the adversarial term
     adv_balance: bool = True  # first scale that term's gradient to the size of the content loss's
     adv_lr: Positive | None = AUTO  # the discriminator's peak learning rate; null is lr
-    adv_weight_decay: NonNegative | None = None  # its weight decay; null is weight_decay
+    adv_weight_decay: NonNegative | None = None  # the discriminator's; null is weight_decay
     adv_start: Natural = 0  # steps of the content loss alone, before the discriminator joins
 
     # Optimization
@@ -105,13 +105,13 @@ class Settings(common.PairSettings):
     warmup: Natural = AUTO  # steps over which the learning rate rises
     weight_decay: NonNegative = AUTO  # as the optimizer defines it
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
-    ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
+    ema_decay: Decay = 0.999  # decay of the weights' moving average, once it has warmed up
     activation_checkpointing: bool = False  # compute each block twice, to save memory
 
     # Prediction
     length: Count = 16  # with history: steps to go forward from the last rows of input
     tile: Count | None = AUTO  # side of the output's tiles; null is whole fields; auto: what fits
-    script: str = "train_fields.py"  # the original, whose experiments and runs a copy opens
+    script: str = "train_fields.py"  # leave it: it tells a copy which original it is from
 
     step_channels = 0  # no key: with history, `open_pairs` notes the data's channels here
 
@@ -152,23 +152,23 @@ SCRIPT = common.Script(
     resume_keys=["optimizer", "holdout", *DISCRIMINATOR_KEYS],
 )
 
-MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+MAX_BAD_STEPS = 10  # steps skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
 TREND_RATE = 50  # under init_from, each step moves the trends a fraction 50 * lr towards a new fit
 TREND_DEGREE = 4  # the highest degree of a trend, which is a polynomial in the parameters
 TREND_TERMS = 40  # a degree above 1 is left out if it would take a trend past this many terms
-TREND_SAMPLES = 512  # to which the trends are fitted
-CORRECTION_SAMPLES = 128  # to which the trained network's correction is fitted
-HOLDOUT = 0.15  # the default share of the rows that those come from
-MOST_INFLATION = 3  # of the network's spread
-GUESS_SAMPLES = 32  # to which the whitening, and a guess without parameters, are fitted
-FOLDS = 5  # of the training data, for the linear path
-RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
-FITTED_ROWS = 4096  # the most to which it is fitted
+TREND_SAMPLES = 512  # samples used to fit the trends
+CORRECTION_SAMPLES = 128  # samples used to fit the trained network's correction
+HOLDOUT = 0.15  # the default share of the training rows that is kept back for that
+MOST_INFLATION = 3  # the largest factor on the network's spread
+GUESS_SAMPLES = 32  # samples used to fit the whitening and the first guess
+FOLDS = 5  # cross-validation folds of the linear path
+RIDGES = (0.003, 0.03, 0.3, 3.0)  # its candidate penalties
+FITTED_ROWS = 4096  # the most samples to which it is fitted
 RUNAWAY = 2.5  # a forecast stops this many widths of the data's range from that range's middle
 MOST_TILE_BYTES = 2**31  # larger tiles are no faster, and a stop must wait for a whole strip
-BATCH_CELLS = 2**14  # of small fields, that `predict` takes at once
-FAIRNESS = 0.95  # for torch's criteria: noise with no use dies out (Lang et al., arXiv 2412.15832)
+BATCH_CELLS = 2**14  # `predict` batches small fields up to this many cells
+FAIRNESS = 0.95  # below 1, so that useless noise dies out (Lang et al., arXiv 2412.15832)
 CRPS_WEIGHTS = {"cells": 0.7, "small areas": 0.2, "large areas": 0.1, "spectrum": 0.3}
 EMBEDDING = 64  # numbers that carry a sample's parameters to each block
 
@@ -217,7 +217,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, **options: int) -> 
 
 
 def with_random_weights(network: Network, generator: torch.Generator) -> Network:
-    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    """A copy for checking tiles. An untrained network puts out about 0, which hides any seam."""
     probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
     for weight in probe.parameters():
         weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
@@ -251,7 +251,7 @@ class Level(nn.Module):
     def block(self, index: int, x: Tensor, wraps: Wraps, embedding: Tensor | None) -> Tensor:
         pad = WrapAround.apply if self.training else WrapAround.forward  # jvp needs the latter
         h = convolve(pad(x, wraps, 1) if any(wraps) else x, *self.gather[index].parameters())
-        z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or products of products blow up
+        z = F.layer_norm(h.movedim(1, -1), [h.shape[1]])  # or the gated products would blow up
         if embedding is not None:
             scale, shift = self.modulation[index](embedding).chunk(2, dim=-1)
             z = torch.addcmul(shift, z, 1 + scale)
@@ -472,14 +472,14 @@ class Regression(nn.Module):
         """(B, 1 + pooled cells + P), from the normalized input."""
         columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
         if parameters is not None:
-            columns.append(10 * parameters)  # scaled up, so that the ridge spares them
+            columns.append(10 * parameters)  # scaled up, so that the ridge shrinks them less
         return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
 
     def fit_projection(self, features: Tensor) -> None:
         x = features[:, 1:].double()
         _, components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
         components = components[:, 1 - len(self.weights) :].T
-        self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
+        self.projection[0, 0] = 1e3  # so large that the ridge does not shrink the intercept
         self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
 
     def problems(self, features: Tensor, y: Tensor, cells: Cells) -> Iterator[Problem]:
@@ -555,7 +555,7 @@ class LocalRegression(Regression):
         own = around[:, :, len(places) // 2]
         differences = (around - own[:, :, None]) * self.scale
         differences = differences.where(~differences.isnan(), 0).flatten(1, 2)
-        constants = F.pad(parameters, (1, 0), value=1e3)  # so large that the ridge spares it
+        constants = F.pad(parameters, (1, 0), value=1e3)  # so large that it is not shrunk
         design = torch.cat([constants[..., None].expand(-1, -1, own.shape[2]), differences], dim=1)
         return design, own.where(~own.isnan(), 0) * self.gain
 
@@ -590,7 +590,7 @@ def make_regression(cfg: Settings, norms: Norms) -> Regression:
 
 
 class Correction(NamedTuple):
-    """Of a trained network's output, for each channel. See `fit_correction`."""
+    """Each channel's adjustment of a trained network's output. See `fit_correction`."""
 
     weight: Tensor  # of what the network adds to the guess, but for its noise
     spread: Tensor  # the factor on what its noise adds
@@ -610,7 +610,7 @@ class Emulator(nn.Module):
         self.norms = norms
         self.margin = margin(cfg)
         outputs = norms["data"].channels
-        self.inputs = norms["input"].channels + outputs * cfg.linear_path  # whose guess comes first
+        self.inputs = norms["input"].channels + outputs * cfg.linear_path  # the guess comes first
         self.noises = count_noises(cfg, norms)
         with torch.device("cpu"):
             self.bounds = norms["data"].encode(norms["data"].find_bounds(cfg.bounds))
@@ -660,7 +660,7 @@ class Emulator(nn.Module):
         """Add input channel c to output channel c, in physical units, unless the mean is closer."""
         residual = self.cfg.residual
         wanted = self.norms["data"]
-        if self.cfg.linear_path:  # a line in logs is a poor guess of rain, so it is only an input
+        if self.cfg.linear_path:  # a regression in logs guesses rain poorly, so it is not added
             given = wanted
             n = wanted.channels
             alike = ~wanted.log
@@ -714,7 +714,7 @@ class Emulator(nn.Module):
             self.trends[:, :, channel].copy_(trend[..., *[None] * self.cfg.ndim])
 
     def fit_channel_whitening(self, train_set: "Examples") -> None:
-        """The principal components of the guess's error across channels, each of unit variance."""
+        """For `channel_crps`, from the guess's errors."""
         moments = torch.zeros_like(self.channel_whitening).double()
         count = 0
         for pick in common.spread_out(len(train_set), GUESS_SAMPLES):
@@ -725,9 +725,7 @@ class Emulator(nn.Module):
             errors = errors[:, ~errors.isnan().any(0)]
             moments += errors @ errors.T
             count += errors.shape[1]
-        variances, components = torch.linalg.eigh(moments / max(count, 1))
-        # Channels that are copies of each other have no difference to be scaled up.
-        self.channel_whitening.copy_(components * variances.clamp(min=1e-4).rsqrt())
+        self.channel_whitening.copy_(whiten_differences(moments / max(count, 1)))
 
     def inherit_trends(self, train_set: "Examples", parent: "Emulator") -> Tensor | None:
         """For `init_from`: start with the parent's gain, offset and scale.
@@ -908,7 +906,7 @@ def summaries(x: Tensor, known: Tensor) -> dict[str, Tensor]:
     x = x * known
     cells = known.flatten(1).sum(1, keepdim=True).clamp(min=1)
     found = {"cells": x.flatten(2) / cells}
-    for name, side in {"small areas": 5, "large areas": 15}.items():  # not those of a coarse input
+    for name, side in {"small areas": 5, "large areas": 15}.items():  # never conserved
         found[name] = block_sums(x.flatten(0, 1), side).reshape(*x.shape[:2], -1) / cells
     amplitudes = torch.fft.rfftn(x, dim=tuple(range(3, x.ndim)), norm="ortho").abs().flatten(2)
     return found | {"spectrum": amplitudes / amplitudes.shape[-1]}
@@ -1030,6 +1028,17 @@ def crps(
             score = abs(a - y) + abs(b - y) - fairness * abs(a - b)
             total = total + CRPS_WEIGHTS[name] * score.sum(1) / 2
     return total / len(views)
+
+
+def whiten_differences(moments: Tensor) -> Tensor:
+    """(C, C): from the channels' covariance, their principal components at about unit variance.
+
+    A component counts only as far as the channels cancel in it, so unrelated channels give 0.
+    """
+    variances, components = torch.linalg.eigh(moments)
+    if_unrelated = moments.diagonal() @ components**2
+    cancellation = (1 - divide(variances, if_unrelated)).clamp(0, 1)
+    return components * cancellation * variances.clamp(min=1e-4).rsqrt()
 
 
 def channel_crps(errors: Tensor, known: Tensor, whitening: Tensor) -> Tensor:
@@ -1340,14 +1349,14 @@ class Progress:
     fitted_trends: Tensor | None = None  # under `init_from`: where the model's trends are heading
 
     def remaining_steps(self, cfg: Settings) -> range:
-        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        """The schedule's steps that are left. These differ from `step` if batch_size changed."""
         if not cfg.samples:
             return range(self.step, cfg.steps)
         left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
         return range(cfg.steps - left, cfg.steps)
 
     def pop_losses(self) -> dict[str, float]:
-        """Their means since the log's last line."""
+        """The losses' means since the log's last line."""
         means = {name: statistics.fmean(values) for name, values in self.losses.items()}
         self.losses.clear()
         return means
@@ -1484,7 +1493,7 @@ def fit_trace(norm: Normalization, truth: Tensor, member: Tensor) -> Tensor:
 
 
 def fit_correction(cfg: Settings, model: Emulator, examples: "Examples") -> Correction:
-    """From two members of each of some samples."""
+    """Calibrate the network's weight, its spread and its dry cells, on two members a sample."""
     norm = model.norms["data"]
     samples = []
     for pick in common.spread_out(len(examples), CORRECTION_SAMPLES):
@@ -1552,7 +1561,7 @@ class Trainer:
         }
 
     def local_losses(self, batch: Batch) -> Losses:
-        """Not through DDP, so not for training."""
+        """These bypass DDP, so they must not be trained on."""
         networks = Networks(self.model, self.model, self.discriminator, self.discriminator)
         return field_losses(self.cfg, networks, batch)
 
@@ -1650,7 +1659,7 @@ class Trainer:
 def build_trainer(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Trainer:
-    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    """A trainer with a `saved` run's weights, a `parent`'s, or new ones that suit the data."""
     kinds = (Emulator, Discriminator) if cfg.adversarial else (Emulator,)
     with torch.device("meta"):  # count the weights before any is allocated
         empty = [kind(cfg, train_set.norms) for kind in kinds]
@@ -1813,7 +1822,7 @@ def read_input(
 
 
 def add_margin(cfg: Settings, cells: Cells, wraps: Wraps) -> Cells:
-    """At both ends of the runs of cells that do not wrap around."""
+    """Extend the cells by the network's margin, along the axes that do not wrap around."""
     extra = [0 if wrap else margin(cfg) for wrap in wraps]
     return [np.arange(run[0] - n, run[-1] + 1 + n) for run, n in zip(cells, extra, strict=True)]
 
@@ -1852,7 +1861,7 @@ class Examples(common.Examples):
         return cast(Regression, self.regression).features(self.read("input", [row]), parameters)
 
     def guess(self, rows: list[int], cells: Cells) -> Tensor:
-        """The linear path's. In training it is out of fold, so it is as wrong as on new data."""
+        """The linear path's guess. In training it is out of fold, so its errors are realistic."""
         regression = cast(Regression, self.regression)
         guesses = []
         for row in rows:
@@ -1909,7 +1918,7 @@ class Examples(common.Examples):
                     break
             samples.append(drawn)
             crops.append(crop)
-            seeds.append(int(rng.integers(2**63, size=2)[1]))  # the draw that stored runs took
+            seeds.append(int(rng.integers(2**63, size=2)[1]))  # as stored runs drew it
         fields = self.stack(samples)
         x = fields.pop("input")
         y = fields.pop("data")
@@ -1920,15 +1929,15 @@ class Examples(common.Examples):
 # Settings from the data. A key that is given always wins.
 
 SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
-SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
-WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+SMALL_BATCH = {2: 8, 3: 2}  # that network's batch size, by ndim
+WORK = 8e11  # the most multiplications in its run's forward passes: a few minutes of one core
 MOST_STEPS = 3000  # and the most steps
 LEAST_STEPS = 200
-PASSES = 25  # over the data, at most; more would overfit
+PASSES = 25  # the most passes over the data; more would overfit
 AUGMENTED_PASSES = 100
 LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
 LR_WIDTH = 64  # and in proportion to the width, beyond this one
-HIGHEST_LR = 0.02
+HIGHEST_LR = 0.03
 MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
 VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
@@ -1943,7 +1952,7 @@ def round_to(multiple: int, size: float) -> int:
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
-    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    """Choose the batch, the length and the rate. A cell costs `products` multiplications."""
     scale = data_scale(data)
     cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
@@ -1995,7 +2004,7 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
 
 
 def choose_crop(cfg: Settings, data: Fields) -> None:
-    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    """A crop spans at least 8 coarse cells. A field up to twice its size is taken whole."""
     side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
     cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
 
@@ -2047,7 +2056,7 @@ def choose_noise(cfg: Settings, data: Fields, norm: Normalization) -> None:
 
 
 def choose_network(cfg: Settings, data: Fields) -> float:
-    """Return the multiplications of a step's forward passes, for each cell."""
+    """Choose the network's size. Return the multiplications per cell of a step's forward passes."""
     patch = min(max(cfg.factor, 2), 4) if cfg.ndim == 2 else 2  # about a coarse cell
     fits = cfg.widths == AUTO or 2 * data.channels * patch**cfg.ndim <= cfg.widths[0]
     cfg.choose("patch", patch if fits and min(data.grid) >= 8 else 1)
@@ -2204,7 +2213,7 @@ def plain_values(source: T) -> T | Tensor:
 
 
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
-    """What the linear path takes of some samples of the input."""
+    """The linear path's predictors, for some rows of the input."""
     distinct, places = np.unique(rows, return_inverse=True)  # members share their input
     x = torch.stack([sampler.input.read(row, device=sampler.device) for row in distinct])
     parameters = sampler.context.select(distinct.tolist()).parameters

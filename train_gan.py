@@ -65,27 +65,28 @@ class Settings(common.RunSettings):
 
     # Model
     widths: Widths = AUTO  # channels of each block of an encoder, and of a decoder
-    shared_blocks: ZeroTo1024 = 1  # further blocks, which end all the sensors' encoders alike
+    shared_blocks: ZeroTo1024 = 1  # blocks that all encoders share, at their end
     latent: OneTo65536 = 8  # channels of the shared latent space
-    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # a discriminator's; each halves the grid
-    disagreement: NonNegative = 0.0  # fit each sensor's response; likely offsets, normalized
+    adv_widths: tuple[OneTo65536, ...] = (32, 64)  # a discriminator's channels at each layer
+    fade: Positive = 12.0  # the squared Mahalanobis distance per band that halves the correction
+    disagreement: NonNegative = 0.0  # expected calibration error between sensors, normalized
     jitter: NonNegative = 0.0  # random offsets of each training scene's bands, in normalized units
 
     # Losses
-    criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # of the hidden bands; CRPS earns a spread
-    hidden_weight: NonNegative = 1.0  # a scene's own bands, hidden from the source and asked back
+    criterion: Literal["CRPS", "SmoothL1Loss"] = "CRPS"  # for hidden bands; only CRPS gives spread
+    hidden_weight: NonNegative = 1.0  # a scene's bands are recovered from its shared bands
     shared_weight: NonNegative = AUTO  # a translation keeps the bands that both sensors have
-    reconstruction_weight: NonNegative = 1.0  # a scene, from its latent alone
+    reconstruction_weight: NonNegative = 1.0  # a scene is recovered from its latent alone
     kl_weight: NonNegative = 0.01  # the latent stays near a standard normal
-    cycle_weight: NonNegative = 0.1  # a scene, translated there and back
+    cycle_weight: NonNegative = 0.1  # a scene translated there and back is unchanged
     latent_cycle_weight: NonNegative = 0.1  # a translation has the latent of its source
     adv_weight: NonNegative = 0.03  # a translation passes for a scene of the target
 
     # Optimization
     batch_size: Count = AUTO  # each sensor's samples in a step, over all ranks
-    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW; Muon uses that for the outer layers
     lr: Positive = AUTO  # peak learning rate
-    adv_lr: Positive | None = AUTO  # the discriminators', which take AdamW; null is lr
+    adv_lr: Positive | None = AUTO  # the discriminators' learning rate; null is lr
     schedule: Literal["linear", "step"] = "linear"  # a linear fall to 0, or cuts at fixed steps
     decay_every: Count = 100000  # steps between the cuts
     decay_factor: Decay = 0.5  # each cut multiplies the learning rate by this
@@ -93,20 +94,22 @@ class Settings(common.RunSettings):
     warmup: Natural = AUTO  # steps over which the learning rate rises
     weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
-    ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
+    ema_decay: Decay = 0.999  # decay of the weights' moving average, once it has warmed up
 
     # Prediction
     source: str | int | None = None  # the sensor that saw the input
     target: str | int | None = None  # the sensor whose bands to write
     input: Source | None = None  # scenes of any size, with the source's bands
+    shared_only: bool = True  # ignore bands that the target lacks: unpaired scenes teach no use
     members: Count | None = None  # draws of the latent; null takes its mean, with no member axis
     tile: Count | None = 256  # side of the tiles; null is whole scenes
-    script: str = "train_gan.py"  # the original, whose experiments and runs a copy opens
+    script: str = "train_gan.py"  # leave it: it tells a copy which original it is from
 
 
 # What a model is: `predict` takes these from the checkpoint, and a resumed run cannot change them.
 MODEL_KEYS = [*common.ENCODING_KEYS]
 MODEL_KEYS += ["widths", "latent", "adv_widths", "disagreement", "criterion", "shared_blocks"]
+MODEL_KEYS += ["fade"]
 OPTIMIZER_KEYS = ("lr", "betas", "warmup", "weight_decay", "grad_clip", "ema_decay")
 SCRIPT = common.Script(
     Settings,
@@ -118,13 +121,13 @@ SCRIPT = common.Script(
     data_keys=["sensors"],
 )
 
-MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+MAX_BAD_STEPS = 10  # steps skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-BATCH_CELLS = 2**14  # of small scenes, that `predict` takes at once
-LEAST_STD = 0.01  # of a band's deviation: no smaller error or difference is scaled up to 1
-FITTED_SCENES = 512  # of each sensor, to which the regressions and the responses are fitted
-PATCH_SIDE = 16  # of the part of each scene to which a response is fitted
-SCENE_WEIGHT = 0.3  # of the CRPS of a scene's mean, beside that of its cells
+BATCH_CELLS = 2**14  # `predict` batches small scenes up to this many cells
+LEAST_STD = 0.01  # in a band's deviations: the smallest error that is scaled up to 1
+FITTED_SCENES = 512  # scenes of each sensor that are used to fit regressions and responses
+PATCH_SIDE = 16  # side of the part of each scene to which a response is fitted
+SCENE_WEIGHT = 0.3  # weight of the CRPS of a scene's mean; that of its cells has 1
 
 
 # The networks. Each cell is normalized by itself, so it depends only on its neighbourhood: a model
@@ -176,7 +179,7 @@ def convolve(layer: nn.Conv2d | nn.Conv3d, x: Tensor, wraps: Wraps) -> Tensor:
 
 
 def with_random_weights(network: Network, generator: torch.Generator) -> Network:
-    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    """A copy for checking tiles. An untrained network puts out about 0, which hides any seam."""
     probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
     for weight in probe.parameters():
         weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
@@ -304,7 +307,7 @@ def crps(errors: Tensor, known: Tensor) -> Tensor:
 
 
 def first_cell(x: Tensor) -> Tensor:
-    """Of white noise, one draw for each whole scene."""
+    """One value of white noise for each whole scene."""
     return x[:, *[slice(1)] * (x.ndim - 2)]
 
 
@@ -506,10 +509,10 @@ class Translator(nn.Module):
         mahalanobis_sq = w.square().sum(-1, keepdim=True) / max(len(skip.places), 1)  # mean 1
         h = torch.cat([z, w * (1 + mahalanobis_sq).rsqrt(), skip.shared.expand_as(guess)], dim=-1)
         change = self.decoders[t](h * scenes.known, scenes.wraps)
-        # Far from the training scenes, a line extrapolates better than a network: fade to it.
-        fade = 1 + (mahalanobis_sq / 3) ** 2  # it halves the correction at 3 times the usual
+        # Far from the training scenes, the regression extrapolates better: fade to it.
+        fade = 1 + (mahalanobis_sq / self.cfg.fade) ** 2
         change = change / fade
-        if self.cfg.criterion == "CRPS" and scenes.noise.ndim:  # and to the line's own uncertainty
+        if self.cfg.criterion == "CRPS" and scenes.noise.ndim:  # and to the regression's spread
             change = change + (1 - 1 / fade) ** 2 * scenes.noise[..., :1]
         return torch.addcmul(guess, skip.scale, change)
 
@@ -905,14 +908,14 @@ class Progress:
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
 
     def remaining_steps(self, cfg: Settings) -> range:
-        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        """The schedule's steps that are left. These differ from `step` if batch_size changed."""
         if not cfg.samples:
             return range(self.step, cfg.steps)
         left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
         return range(cfg.steps - left, cfg.steps)
 
     def pop_losses(self) -> dict[str, float]:
-        """Their means since the log's last line."""
+        """The losses' means since the log's last line."""
         means = {name: statistics.fmean(values) for name, values in self.losses.items()}
         self.losses.clear()
         return means
@@ -1095,7 +1098,7 @@ class Trainer:
         }
 
     def local_losses(self, batch: Batch) -> Losses:
-        """Not through DDP, so not for training."""
+        """These bypass DDP, so they must not be trained on."""
         return translation_losses(self.cfg, self.local_networks, batch)
 
     def backward(self, batches: list[Batch]) -> Losses:
@@ -1188,7 +1191,7 @@ def count_activations(cfg: Settings, scenes: Sequence[Tensor]) -> float:
 def build_trainer(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Trainer:
-    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    """A trainer with a `saved` run's weights, a `parent`'s, or new ones that suit the data."""
     bands = train_set.bands
     with torch.device("meta"):  # count the weights before any is allocated
         empty = [Translator(cfg, bands, {}), Discriminators(cfg, bands)]
@@ -1447,11 +1450,11 @@ class Examples:
 # Settings from the data. A key that is given always wins.
 
 SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
-SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
-WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+SMALL_BATCH = {2: 8, 3: 2}  # that network's batch size, by ndim
+WORK = 8e11  # the most multiplications in its run's forward passes: a few minutes of one core
 MOST_STEPS = 3000  # and the most steps
 LEAST_STEPS = 200
-PASSES = 25  # over the data, at most; more would overfit
+PASSES = 25  # the most passes over the data; more would overfit
 AUGMENTED_PASSES = 100
 LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
 LR_WIDTH = 64  # and in proportion to the width, beyond this one
@@ -1470,7 +1473,7 @@ def round_to(multiple: int, size: float) -> int:
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
-    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    """Choose the batch, the length and the rate. A cell costs `products` multiplications."""
     scale = data_scale(data)
     cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
@@ -1624,8 +1627,11 @@ class Sampler(common.Sampler):
             white = normal_noise(seeds, cfg.latent, cells, self.device)
             whole = normal_noise(seeds, cfg.latent, [np.arange(1)] * cfg.ndim, self.device)
             noise = latent_noise(cfg, white, whole)
-        scenes = to_scenes(x, noise, wraps)
         s, t = (list(model.bands).index(name) for name in (self.source, self.target))
+        back = model.skip(t, s)
+        if cfg.shared_only and back.places:  # the others are guessed, as they were in `hidden`
+            x = x.where(back.shared > 0, back(model.skip(s, t)(x)))
+        scenes = to_scenes(x, noise, wraps)
         with autocast(cfg, self.device):
             y = model.translate(s, t, scenes.x, scenes)
         require(y.isfinite().all(), "the output is not finite; try precision=fp32")

@@ -55,50 +55,50 @@ class Settings(common.PairSettings):
     """The method's keys. Those of data and of a run are inherited, and --help lists them all."""
 
     # Data
-    train_input: Source | None = None  # fields to condition on, maybe coarser; null: a prior
-    mixing: Share = 0.0  # of the samples, each mixed from three: for few, near-Gaussian fields
+    train_input: Source | None = None  # fields to condition on; with null, it learns a prior
+    mixing: Share = 0.0  # share of samples replaced by mixes of three; for Gaussian fields
     input_noise: NonNegative = 0.0  # fresh noise on the training input, in normalized units
     holes: Decay = 0.0  # hide up to this share of each training input, and learn to fill its gaps
-    standardize: bool = False  # scale each target on its own; outputs have the mean amplitude
+    standardize: bool = False  # give each target unit variance; outputs lose their own amplitude
     markov_order: ZeroTo1024 = 0  # a prior learns windows of 2 * markov_order + 1 steps
-    fill_gaps: bool = AUTO  # fill cells that every training sample lacks; false: they are land
+    fill_gaps: bool = AUTO  # fill cells that every training sample lacks, or leave them NaN
     detrend: ZeroTo1024 = AUTO  # wavelengths above so many cells are kriged, not learned
 
     # Model
     widths: Widths = AUTO  # channels at each level of the U-Net
     blocks: OneTo1024 = 1  # residual blocks at each level, on the way down and on the way up
-    patch: OneTo1024 = AUTO  # side of the patches that the U-Net takes as cells; larger is faster
-    static_channels: ZeroTo1024 = AUTO  # learned maps, as of coasts; they tie the model to its grid
+    patch: OneTo1024 = AUTO  # the U-Net sees squares of this side as one cell; larger is faster
+    static_channels: ZeroTo1024 = AUTO  # learned maps of the region; they tie the model to its grid
     sigma_min: Positive = 0.002  # lowest noise level, in normalized units
     sigma_max: Positive = AUTO  # highest noise level; auto suits it to the data
     sigma_distribution: Literal["lognormal", "loguniform"] = "lognormal"  # of σ in training
     sigma_median: Positive = 0.4  # median of the log-normal
     sigma_spread: Positive = 1.5  # deviation of log σ in the log-normal
-    linear_path: bool = False  # a regression on the whole input carries the mean and the trend
+    linear_path: bool = False  # a ridge regression on the whole input makes the first guess
     holdout: Decay = AUTO  # share of the training rows that are kept back to calibrate the spread
 
     # Optimization
-    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW, which Muon keeps for the outer layers
+    optimizer: Literal["Muon", "AdamW"] = "Muon"  # or AdamW; Muon uses that for the outer layers
     lr: Positive = AUTO  # peak learning rate; it then falls linearly to 0
     betas: tuple[Decay, Decay] = (0.9, 0.95)  # decay of the two moments; the first is momentum
     warmup: Natural = AUTO  # steps over which the learning rate rises
     weight_decay: NonNegative = AUTO  # decoupled, as in AdamW
     grad_clip: Positive | None = 1.0  # largest norm of the gradient; null does not clip
-    ema_decay: Decay = 0.999  # limit of the weight average's decay, (1 + n) / (10 + n) at first
+    ema_decay: Decay = 0.999  # decay of the weights' moving average, once it has warmed up
     activation_checkpointing: bool = False  # compute each block twice, to save memory
 
     # Prediction
     input: Source | None = None  # fields to condition on, or a prior's observations
     sample_steps: OneTo65536 = 32  # noise levels that the sampler visits
-    sample_range: tuple[Positive, Positive] | None = None  # geometric levels, as [15,0.005]
+    sample_range: tuple[Positive, Positive] | None = None  # [high,low] σ, for few steps
     stochasticity: NonNegative = 1.0  # fresh noise in sampling: 0 is the ODE, 1 the reverse SDE
     length: Count = 16  # steps to draw from a prior that has no input
     factor: OneTo1024 = 1  # an observation is the mean of this many cells along each axis
     time_factor: OneTo1024 = 1  # observations are this many steps apart
     time_mean: bool = False  # an observation is the mean of those steps, as a daily mean is
-    obs_noise: NonNegative | tuple[NonNegative, ...] = 0.0  # their error, in physical units
+    obs_noise: NonNegative | tuple[NonNegative, ...] = 0.0  # the observations' error
     solver_steps: Count = 4  # iterations of the guidance's linear solve at each noise level
-    script: str = "train_score.py"  # the original, whose experiments and runs a copy opens
+    script: str = "train_score.py"  # leave it: it tells a copy which original it is from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,23 +119,23 @@ SCRIPT = common.Script(
     Settings, __file__, MODEL_KEYS, OPTIMIZER_KEYS, resume_keys=["optimizer", "holdout"]
 )
 
-MAX_BAD_STEPS = 10  # skipped in a row; fp16 needs a few to find its loss scale
+MAX_BAD_STEPS = 10  # steps skipped in a row; fp16 needs a few to find its loss scale
 DIVERGED = 100  # a loss has diverged at this many times its first value, or times 1 if that is more
-FOLDS = 5  # of the training data, for the linear path
-RIDGES = (0.003, 0.03, 0.3, 3.0)  # among which it chooses
-FITTED_ROWS = 4096  # the most to which it is fitted
-BATCH_CELLS = 2**16  # of small fields, that `predict` takes at once
-SAMPLER_COPIES = 10  # of the fields, that the sampler holds at once
+FOLDS = 5  # cross-validation folds of the linear path
+RIDGES = (0.003, 0.03, 0.3, 3.0)  # its candidate penalties
+FITTED_ROWS = 4096  # the most samples to which it is fitted
+BATCH_CELLS = 2**16  # `predict` batches small fields up to this many cells
+SAMPLER_COPIES = 10  # copies of the fields that the sampler holds at once
 EMBEDDING = 64  # numbers that carry the noise level and the parameters to each block
-FREQUENCIES = 8  # of the sines and cosines of log σ from which those numbers are made
-COMPONENT_SAMPLES = 128  # to which the principal components of a patch are fitted
+FREQUENCIES = 8  # sines and cosines of log σ, from which those numbers are made
+COMPONENT_SAMPLES = 128  # samples used to fit the principal components of a patch
 HOLDOUT = 0.15  # the default share of the rows that calibrate the spread
-INFLATION_SAMPLES = 16  # of those rows, on which it is measured
+INFLATION_SAMPLES = 16  # samples from those rows that are used
 INFLATION_LEVELS = 10  # at so many noise levels
 MOST_INFLATION = 2
 LAND_SAMPLES = 10  # a cell that so many samples all lack is taken for land
 DETAIL_WAVELENGTH = 8  # in cells, up to which the network learns a single scene
-MOST_MISS = 2  # times obs_noise, by which a member may miss an observed cell
+MOST_MISS = 2  # a member may miss an observed cell by this many times obs_noise
 RHO = 7  # noise levels are evenly spaced in σ^(1/ρ) (EDM, equation 5)
 
 
@@ -188,7 +188,7 @@ def convolve(layer: nn.Module, x: Tensor, wraps: Wraps) -> Tensor:
 
 
 def with_random_weights(network: Network, generator: torch.Generator) -> Network:
-    """A copy for checking tiles. A new network's head is near 0, which would hide any seam."""
+    """A copy for checking tiles. An untrained network puts out about 0, which hides any seam."""
     probe = copy.deepcopy(network).cpu().eval().requires_grad_(False)
     for weight in probe.parameters():
         weight.normal_(std=weight[0].numel() ** -0.5, generator=generator)
@@ -400,14 +400,14 @@ class Regression(nn.Module):
         """(B, 1 + pooled cells + P), from the normalized input."""
         columns = [F.interpolate(x.nan_to_num(), self.pooled, mode="area").flatten(1)]
         if parameters is not None:
-            columns.append(10 * parameters)  # scaled up, so that the ridge spares them
+            columns.append(10 * parameters)  # scaled up, so that the ridge shrinks them less
         return F.pad(torch.cat(columns, dim=1), (1, 0), value=1.0)
 
     def fit_projection(self, features: Tensor) -> None:
         x = features[:, 1:].double()
         _, components = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
         components = components[:, 1 - len(self.weights) :].T
-        self.projection[0, 0] = 1e3  # so large that the ridge spares the intercept
+        self.projection[0, 0] = 1e3  # so large that the ridge does not shrink the intercept
         self.projection[1:] = torch.column_stack([-components @ x.mean(0), components])
 
     def problems(self, features: Tensor, y: Tensor, cells: Cells) -> Iterator[Problem]:
@@ -539,7 +539,7 @@ class Trend:
 
 
 def added_guess(guess: Tensor, norm: Normalization) -> Tensor:
-    """0 for a log variable: a line in logs is a poor guess of rain, so it is only an input."""
+    """The guess, but 0 for a log variable: a regression in logs is a poor guess of rain."""
     return guess * ~to_device(norm.log, guess.device)
 
 
@@ -847,7 +847,7 @@ class Observations:
                 shift = shift - overlap * old_shift
                 image = image - overlap * old_image
             length = self.total(image**2).sqrt()
-            length = length.where(length > 1e-3 * size, math.inf)  # or rounding would swamp it
+            length = length.where(length > 1e-3 * size, math.inf)  # skip pure rounding
             if index and length.isinf().all():
                 break
             basis.append((direction / length, shift / length, image / length))
@@ -1115,14 +1115,14 @@ class Progress:
     losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # not yet logged
 
     def remaining_steps(self, cfg: Settings) -> range:
-        """By their places on the schedule, which differ from `step` if batch_size has changed."""
+        """The schedule's steps that are left. These differ from `step` if batch_size changed."""
         if not cfg.samples:
             return range(self.step, cfg.steps)
         left = math.ceil((cfg.samples - self.samples_seen) / cfg.batch_size)
         return range(cfg.steps - left, cfg.steps)
 
     def pop_losses(self) -> dict[str, float]:
-        """Their means since the log's last line."""
+        """The losses' means since the log's last line."""
         means = {name: statistics.fmean(values) for name, values in self.losses.items()}
         self.losses.clear()
         return means
@@ -1212,7 +1212,7 @@ def micro_batches(cfg: Settings, job: Job, data: "Examples", step: int) -> list[
 
 
 def zero_constant_channels(weight: Tensor, norm: Normalization, columns: int) -> None:
-    """Of a layer that has so many `columns` for each channel."""
+    """Zero a layer's weights for constant channels, each of which has this many `columns`."""
     for channel in (norm.std == 0).flatten().nonzero().flatten().tolist():
         weight[:, channel * columns : (channel + 1) * columns] = 0
 
@@ -1257,7 +1257,7 @@ def illustrate(cfg: Settings, model: Denoiser, valid_set: "Examples") -> list[Te
     if batch.condition is None:
         return [truth, member]
     given = batch.condition[0, 0]
-    if cfg.linear_path and not model.norms["data"].log[0]:  # that is the guess, which they lack
+    if cfg.linear_path and not model.norms["data"].log[0]:  # both are residuals: add the guess
         return [given, given + truth, given + member]
     return [given, truth, member]
 
@@ -1330,7 +1330,7 @@ class Trainer:
         }
 
     def local_losses(self, batch: Batch) -> Losses:
-        """Not through DDP, so not for training."""
+        """These bypass DDP, so they must not be trained on."""
         return denoising_loss(self.cfg, self.model, batch)
 
     def backward(self, batches: list[Batch]) -> Losses:
@@ -1405,7 +1405,7 @@ class Trainer:
 def build_trainer(
     cfg: Settings, job: Job, train_set: "Examples", saved: Checkpoint, parent: Checkpoint
 ) -> Trainer:
-    """With the weights of a `saved` run, or of a `parent`, or new ones that fit the data."""
+    """A trainer with a `saved` run's weights, a `parent`'s, or new ones that suit the data."""
     with torch.device("meta"):  # count the weights before any is allocated
         empty = Denoiser(cfg, train_set.norms)
     sides = train_set.shuffler.size
@@ -1538,7 +1538,7 @@ class Examples(common.Examples):
         return cast(Regression, self.regression).features(self.read("input", [row]), parameters)
 
     def guess(self, rows: list[int], cells: Cells) -> Tensor:
-        """The linear path's. In training it is out of fold, so it is as wrong as on new data."""
+        """The linear path's guess. In training it is out of fold, so its errors are realistic."""
         regression = cast(Regression, self.regression)
         guesses = []
         for row in rows:
@@ -1620,8 +1620,8 @@ class Examples(common.Examples):
         return Batch(x, condition, sigma, seeds, self.shuffler.wraps, context, extra=fields)
 
     def quantile(self, step: int | None, position: int, rng: np.random.Generator) -> float:
-        """Of a noise level, stratified over the batch, which steadies the gradient."""
-        if step is None:  # shuffled, or a level would go with a date
+        """The quantile of a sample's noise level. Stratifying it steadies the gradient."""
+        if step is None:  # shuffled, so that the level is independent of the date
             return (self.shuffler.pick(position) + rng.random()) / len(self)
         return (position + rng.random()) / self.cfg.batch_size
 
@@ -1651,15 +1651,15 @@ def fit_sigma_max(train_set: Examples) -> float:
 # Settings from the data. A key that is given always wins.
 
 SMALL_DATA = 2**26  # values up to which a data set gets the smallest network
-SMALL_BATCH = {2: 8, 3: 2}  # its samples in a step, by ndim
-WORK = 8e11  # the most multiplications in its forward passes: a few minutes of one core
+SMALL_BATCH = {2: 8, 3: 2}  # that network's batch size, by ndim
+WORK = 8e11  # the most multiplications in its run's forward passes: a few minutes of one core
 MOST_STEPS = 3000  # and the most steps
 LEAST_STEPS = 200
-PASSES = 25  # over the data, at most; more would overfit
+PASSES = 25  # the most passes over the data; more would overfit
 AUGMENTED_PASSES = 100
 LR_OF_ONE_STEP = 0.33  # the rate falls as the root of the run's length
 LR_WIDTH = 64  # and in proportion to the width, beyond this one
-HIGHEST_LR = 0.01  # with no normalization, the U-Net bears no more
+HIGHEST_LR = 0.01  # a U-Net with no normalization diverges above this
 MUON_GAIN = 3  # Muon does best at this many times AdamW's rate
 VALUES_PER_WEIGHT = 1000  # beyond this, a run says that its network is small for its data
 
@@ -1674,7 +1674,7 @@ def round_to(multiple: int, size: float) -> int:
 
 
 def choose_schedule(cfg: Settings, data: Fields, products: float) -> None:
-    """The batch, the length and the rate, where a step takes `products` for each cell."""
+    """Choose the batch, the length and the rate. A cell costs `products` multiplications."""
     scale = data_scale(data)
     cfg.choose("batch_size", max(round(SMALL_BATCH[cfg.ndim] * scale**2), common.count_ranks()))
     if cfg.samples:
@@ -1726,13 +1726,13 @@ def add_linear_path(train_set: Examples, valid_set: Examples | None, earlier: Ch
 
 
 def choose_crop(cfg: Settings, data: Fields) -> None:
-    """At least 8 coarse cells. A field of up to twice a crop's cells is taken whole."""
+    """A crop spans at least 8 coarse cells. A field up to twice its size is taken whole."""
     side = max(round_to(16, 32 * data_scale(data)), 8 * cfg.factor)
     cfg.choose("crop", side if math.prod(data.grid) > 2 * side**cfg.ndim else None)
 
 
 def choose_network(cfg: Settings, data: Fields, channels: int) -> float:
-    """For so many noisy `channels`. Return the multiplications of a forward pass, for each cell."""
+    """Choose the network's size. Return the multiplications per cell of a forward pass."""
     in_patch = channels * 2**cfg.ndim
     widest_patch = 96 if cfg.widths == AUTO else cfg.widths[0] // 2  # values that the stem can hold
     cfg.choose("patch", 2 if in_patch <= widest_patch and min(data.grid) >= 8 else 1)
@@ -1792,7 +1792,7 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     calibrated = memorable and len(data) >= 100 and not norms["data"].has_log
     cfg.choose("holdout", HOLDOUT if calibrated else 0.0)
     choose_crop(cfg, data)
-    if cfg.holes:  # their edges would cut through patches
+    if cfg.holes:  # the holes' edges would cut through patches
         cfg.choose("patch", 1)
     choose_schedule(cfg, data, choose_network(cfg, data, data.channels * cfg.window))
     say("this model draws ensembles")
@@ -1840,7 +1840,7 @@ def load_data(
 
 
 def read_features(sampler: "Sampler", regression: Regression, rows: list[int]) -> Tensor:
-    """What the linear path takes of some samples of the input."""
+    """The linear path's predictors, for some rows of the input."""
     distinct, places = np.unique(rows, return_inverse=True)  # members share their input
     x = torch.stack([sampler.input.read(row, device=sampler.device) for row in distinct])
     parameters = sampler.context.select(distinct.tolist()).parameters
@@ -1967,7 +1967,7 @@ class Sampler(common.Sampler):
         self, x: Tensor, sigma: float, rows: Iterable[int], y: Tensor | None = None
     ) -> Tensor:
         context = self.context
-        if self.model.regression:  # it alone extrapolates in the parameters
+        if self.model.regression:  # only the regression extrapolates in the parameters
             context = context.within(self.model.norms)
         context = context.windows(rows, self.cfg.window)
         # Told of less noise than there is, the network keeps more of it, so the members widen.
@@ -2044,7 +2044,7 @@ class Sampler(common.Sampler):
         return torch.stack([trend.draw(stream) for trend in self.trends]).view_as(scenes)
 
     def meet_observations(self, x: Tensor, y: Tensor) -> Tensor:
-        """Of single cells. The guidance is linear, so it falls short of extremes, as of rain."""
+        """Move members to observed cells. The guidance is linear, so it falls short of extremes."""
         slack = MOST_MISS * common.cast_like(self.input.noise, y)
         met = x.double().clamp(y - slack, y + slack).where(y > self.limits.low, self.limits.low)
         return self.limits.clip(met.to(x.dtype)).where(~y.isnan(), x)

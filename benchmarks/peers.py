@@ -92,7 +92,9 @@ def final_error(
                 break
             trainer.step(batches, step)
         with trainer.ema.average_parameters():
-            return float(train_score.validate(cfg, job, trainer.model, valid_set)["valid_loss"])
+            scores = train_score.validate(cfg, job, trainer.model, valid_set)
+        del trainer  # if DDP outlives its process group, freeing it can deadlock with Gloo
+    return float(scores["valid_loss"])
 
 
 def errors_by_time(name: str, peer_unet: MakeUNet | None, goal: float) -> dict[int, float]:

@@ -151,6 +151,15 @@ def test_a_run_says_when_its_data_could_feed_a_larger_network(rng):
     assert "much larger" not in call("train_fields", **keys | {"widths": [64], "run_dir": "b"}).out
 
 
+def test_bands_of_one_size_all_get_a_log_if_one_does(rng):
+    band = rng.exponential(size=(8, 1, 8, 8)).clip(max=4)
+    bright = band.copy()
+    bright[0, 0, 0, 0] = 7
+    x = np.concatenate([band, bright, 100 * band, band - 1], axis=1)
+    examples = examples_of(train_score, train_data=x)
+    assert examples.cfg.transform == ("log", "log", "none", "none")
+
+
 def test_a_long_tail_keeps_its_total(rng):
     """One best guess in logs would have exp(-σ² / 2) of it: 0.55."""
     x = smooth(rng, 64)

@@ -76,6 +76,27 @@ def test_the_whole_score_is_least_for_the_true_width_and_correlation(rng, script
     assert score() < min(score(**wrong) for wrong in mistakes)
 
 
+@pytest.mark.parametrize("script", [train_fields, train_consistency])
+def test_the_score_across_channels_is_least_for_their_true_correlation(script):
+    def covariance(correlation):
+        return torch.tensor([[1, correlation], [correlation, 1]])
+
+    def draw(correlation, count):
+        root = torch.linalg.cholesky(covariance(correlation))
+        return (torch.randn(count, 1, 128, 128, 2) @ root.T).movedim(-1, 2)
+
+    whitening = script.whiten_differences(covariance(0.98))
+    truth = draw(0.98, 1)
+    true, *wrong = (
+        script.channel_crps(draw(correlation, 2) - truth, torch.ones_like(truth[0]), whitening)
+        for correlation in (0.98, 0.9, 0.998)
+    )
+    # One of two components counts, at 0.98; the CRPS of a unit Gaussian is 1 / √π.
+    assert true.item() == pytest.approx(0.98 / 2 / np.sqrt(np.pi), rel=0.04)
+    assert true < min(wrong)
+    assert not script.whiten_differences(covariance(0.0)).any()
+
+
 # train_fields.py
 
 

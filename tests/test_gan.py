@@ -54,6 +54,20 @@ def test_a_bad_sensor_is_named(settings, name, changes, message):
     assert message in call("train_gan", **settings, status=2).err
 
 
+def test_a_band_that_the_target_lacks_has_no_effect_unless_asked(settings):
+    call("train_gan", **settings)
+    model = tg.load("run")
+    x = np.load("a.npy")
+    other = x.copy()
+    other[:, 2] *= -1
+
+    def change(**keys):
+        a, b = (tg.generate(model, y, source="a", target="b", **keys) for y in (x, other))
+        return abs(a - b).max()
+
+    assert change() == 0 < change(shared_only=False)
+
+
 def test_a_bad_pair_or_changed_bands_are_named(settings):
     call("train_gan", **settings)
     with pytest.raises(AssertionError, match=r"one of the sensors \['a', 'b', 'c'\]"):

@@ -32,7 +32,7 @@ def test_a_folder_with_anothers_file_is_refused(solo, name):
     Path("run").mkdir()
     Path("run", name).write_text('{"step": 100}\n')
     before = contents()
-    assert f"run/{name} is" in solo.train(status=2).err
+    assert f"error: run/{name} " in solo.train(status=2).err.replace(f"{Path.cwd()}/", "")
     assert contents() == before
 
 

@@ -13,7 +13,7 @@ GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 def route_to(host: str) -> tuple[str, str]:
-    """The card is "" if the address is not its first, and Gloo then chooses for itself."""
+    """This node's address and network card. The card is "" if Gloo must choose for itself."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # this only picks a route, and sends nothing
         address = probe.getsockname()[0]

@@ -26,12 +26,12 @@ from .metrics.limits import bounds_of, order_extremes
 
 
 def gaps_of(about: Json, series: bool) -> list[int] | None:
-    """None for samples that do not follow each other in time."""
+    """The rows that follow a gap in time, or None if the samples are not a series."""
     return about.get("gaps", []) if series or about.get("times") else None
 
 
 def range_of(*ensembles: Array) -> Array:
-    """(2, C), over (members, N, C, *grid)."""
+    """Each channel's minimum and maximum, (2, C), over ensembles (members, N, C, *grid)."""
     lows = [np.fmin.reduce(x, (0, 1, *range(3, x.ndim))) for x in ensembles]
     highs = [np.fmax.reduce(x, (0, 1, *range(3, x.ndim))) for x in ensembles]
     return np.stack([np.fmin.reduce(lows), np.fmax.reduce(highs)])

@@ -25,7 +25,7 @@ from .debias import quantiles
 
 LEVELS = (0.05, 0.5, 0.95, 0.99)
 SIGNIFICANCE = 0.05
-MOST_VALUES = 2**24  # of one series in memory; the grid is taken in strips of rows
+MOST_VALUES = 2**24  # values of a series in memory; the grid is read in strips
 
 
 class Period:

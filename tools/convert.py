@@ -29,7 +29,7 @@ EXTRA = 'run `pip install ".[convert]"` in the checkout'
 
 
 def load(module: str) -> types.ModuleType:
-    """A part of the converter. Most need the extra, which --help and --check do without."""
+    """Import a part of the converter late, so that --help and --check work without its extra."""
     try:
         return importlib.import_module(f"{__package__}.conversion.{module}")
     except ImportError as error:
@@ -55,17 +55,17 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("preparing").add_argument
     add("--onto", type=path, metavar="FILE", help="take its grid, and the dates shared with it")
     add("--own-dates", action="store_true", help="with --onto, keep the dates that it lacks")
-    add("--method", choices=["conservative", "bilinear"], help="default: the first for fluxes")
-    add("--coarsen", type=int, default=1, metavar="N", help="cells of the grid to a block's side")
+    add("--method", choices=["conservative", "bilinear"], help="default: conservative for fluxes")
+    add("--coarsen", type=int, default=1, metavar="N", help="average over blocks of N cells")
     add("--region", type=float, nargs=4, metavar=("SOUTH", "NORTH", "WEST", "EAST"))
     add("--to-units", nargs="+", default=[], metavar="NAME=UNITS", help="as in pr=mm/day")
     add("--totals", action="store_true", help="keep running totals, which are otherwise refused")
     add("--neighbours", type=int, default=0, metavar="N", help="add N steps before and after")
     add("--calendar", action="store_true", help="also write NAME.calendar.npy: season and hour")
-    add("--drift", type=float, nargs=2, metavar="YEAR", help="and the year, held between these")
-    add("--dates", metavar="START/STEP", help="of a .npy file, for its --calendar alone")
+    add("--drift", type=float, nargs=2, metavar="YEAR", help="add the year, clipped to this range")
+    add("--dates", metavar="START/STEP", help="a .npy file's dates, for --calendar")
 
-    add = parser.add_argument_group("what a file does not say in CF's way").add_argument
+    add = parser.add_argument_group("for files that do not follow the CF conventions").add_argument
     add("--time", metavar="DIM", help="the dimension of the samples, if it is not time")
     add("--grid", nargs="+", metavar="DIM", help="the grid's dimensions; others become channels")
     add("--select", nargs="+", default=[], metavar="DIM=VALUE", help="take one level or member")
@@ -81,7 +81,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--scale", type=float, default=1.0, help="multiply by this")
     add("--offset", type=float, default=0.0, help="and then add this")
-    add("--units", help="of the result")
+    add("--units", help="the result's units")
     add("--assume-calendar", metavar="NAME", help="CF's name for it, such as 360_day")
 
     add = parser.add_argument_group("the way back, and checking").add_argument

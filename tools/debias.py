@@ -47,7 +47,7 @@ from .conversion.grids import block_means
 from .conversion.owned import require_own
 from .metrics.limits import bounds_of, order_extremes
 
-MOST_VALUES = 2**23  # of one series in memory; the grid is taken in strips of rows
+MOST_VALUES = 2**23  # values of a series in memory; the grid is read in strips
 HOUR = 3600
 DAY = 24 * HOUR
 MONTH_STARTS = np.cumsum([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30])
@@ -287,18 +287,24 @@ def main() -> None:
         "--reference", type=parse_value, required=True, help="the fine training data"
     )
     parser.add_argument(
-        "--historical", type=parse_value, required=True, help="the model in its period"
+        "--historical", type=parse_value, required=True, help="the model in the reference's period"
     )
     parser.add_argument(
         "--input", type=parse_value, help="the run to correct; default: the historical"
     )
     parser.add_argument("--output", type=expand, required=True, help="the .npy file to write")
     parser.add_argument(
-        "--transform", nargs="+", choices=["none", "log"], required=True, help="one, or one each"
+        "--transform",
+        nargs="+",
+        choices=["none", "log"],
+        required=True,
+        help="one, or one for each channel",
     )
     parser.add_argument("--trace", type=float, help="dry below this; default: 1%% of the mean")
     parser.add_argument("--group", help="month, season, a window's days or none; default: month")
-    parser.add_argument("--years", type=int, help="in a window; default: the historical run's")
+    parser.add_argument(
+        "--years", type=int, help="years in a window; default: as the historical run"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the order of ties")
     args = parser.parse_args()
     with exit_on_bad_input():

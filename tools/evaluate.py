@@ -248,14 +248,14 @@ def main() -> None:
     add("--variables", nargs="+", metavar="NAME", help="the channels of any NetCDF file")
     add("--baseline", type=path, help="another prediction, for skill scores and their intervals")
     add("--block", type=int, help="samples in the bootstrap's runs; default: the cube root of N")
-    add("--by", choices=["month", "season"], help="score each apart too")
+    add("--by", choices=["month", "season"], help="also score each period")
     add("--series", action="store_true", help="undated samples follow each other in time")
     add(
         "--area-weights",
         nargs="?",
         const="",
         metavar="FILE",
-        help="or equal; default: cos(latitude)",
+        help="a .npy file, or equal; default: cos(latitude)",
     )
     add("--skip-missing", action="store_true", help="leave out cells that only the truth has")
     add("--ndim", type=int, choices=[2, 3], help="default: from (N, C, *grid)")

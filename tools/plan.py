@@ -25,7 +25,7 @@ DEMO = "train_score.py"
 
 
 def import_script(path: str) -> types.ModuleType:
-    """By its path, as a copy may have any name."""
+    """Import a script by its path, as a copy may have any name."""
     spec = importlib.util.spec_from_file_location("planned_script", path)
     if not (spec and spec.loader and Path(path).is_file()):
         raise common.InputError(f"config.json names {path}, which is not here or no Python script")
@@ -73,7 +73,7 @@ def plan(name: str, words: list[str]) -> dict[str, object]:
 
 
 def as_operand(path: str) -> str:
-    """So that no command takes it for an option."""
+    """The path, written so that no command takes it for an option."""
     return f"./{path}" if path.startswith("-") else str(common.expand(path))
 
 

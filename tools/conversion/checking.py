@@ -48,13 +48,15 @@ def jumps(means: Array, spreads: Array) -> list[int]:
     after = sizes[::-1].cumsum()[-2::-1] / count[::-1]
     with np.errstate(divide="ignore", invalid="ignore"):
         contrast = np.nan_to_num(abs(np.log(before / after)), posinf=0)
-    contrast *= np.minimum(count, count[::-1]) >= max(20, len(rows) / 10)  # a spell may well be dry
+    contrast *= np.minimum(count, count[::-1]) >= max(
+        20, len(rows) / 10
+    )  # a run of dry steps is normal
     shifted[contrast.argmax()] |= contrast.max() > np.log(20)
     return list(rows[1:][shifted].tolist())
 
 
 def sudden_changes(fields: Fields) -> list[str]:
-    """Only for samples that are known to follow each other in time."""
+    """Report sudden changes. The samples must be known to follow each other in time."""
     if not fields.description.get("times"):
         return []
     means, spreads = np.full((2, fields.channels, len(fields)), np.nan)

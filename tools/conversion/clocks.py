@@ -55,7 +55,7 @@ def _from_number(number: float, units: str, calendar: str) -> Any:
 
 
 def decode(numbers: Array, units: str, calendar: str) -> Array:
-    """To the second, and with one name for the Gregorian calendar, so that files compare."""
+    """Dates to the second, with one name for the Gregorian calendar, so that files compare."""
     calendar = calendar.lower()
     if units.startswith("nanoseconds"):  # as xarray may write
         numbers = numbers / 1e9
@@ -124,7 +124,7 @@ def decode_times(dataset: xr.Dataset, where: object, calendar: str | None) -> xr
 
 
 def spacings(times: Array) -> Array:
-    """In seconds, if they are dates."""
+    """The steps between values, in seconds if they are dates."""
     differences = np.diff(times)
     if not is_dated(times):
         return differences.astype(float)
@@ -142,7 +142,7 @@ def gaps_in(times: Array, step: float | None) -> list[int]:
 
 
 def labels(times: Array, step: float | None) -> list[Any]:
-    """What a sample is of. Producers stamp the same day at 0 or 12 h, and a month on any day."""
+    """The period that each sample stands for. Producers stamp a day or a month at any time."""
     if not is_dated(times):
         return list(times.tolist())
     length = {1: 10, 28: 7, 29: 7, 30: 7, 31: 7}.get(int((step or 0) // DAY))

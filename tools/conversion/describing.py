@@ -20,7 +20,7 @@ STALE += ("cell_measures", "ancillary_variables", "coordinates", "resolution", "
 
 
 def plain(attrs: dict[str, Any]) -> dict[str, Any]:
-    """Without what describes the old file's storage, values or cells."""
+    """Drop what describes the old file's storage, values or cells."""
     kept = {key: value for key, value in attrs.items() if not key.startswith(STALE)}
     return {key: value for key, value in kept.items() if not isinstance(value, dict | bool)}
 

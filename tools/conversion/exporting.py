@@ -77,7 +77,7 @@ def essentials(channels: list[Json]) -> list[tuple[object, ...]]:
 
 
 def require_fitting(described: Dataset, template: Json, sidecar: Path) -> None:
-    """The coordinates must be those of the array's own description, which the array vouches for."""
+    """Refuse coordinates that do not match the array's description."""
     unlike = f"{sidecar} does not fit its array or its description; convert the data again"
     sides = json.loads(described.attrs["layout"])["grid"]
     coords = {k: c for k, c in described.coords.items() if set(c.dims) <= set(sides)}
@@ -190,7 +190,7 @@ def write_geotiffs(path: Path, x: Array, coordinates: Dataset, variables: Any, s
             scene.attrs["long_name"] = tuple(variables)
         scene = scene.rio.write_crs(crs).rio.write_nodata(np.nan)
         partial = own.with_name(own.name + ".partial")
-        with rasterio.Env(GDAL_PAM_ENABLED="NO"):  # or what a TIFF cannot hold goes beside it
+        with rasterio.Env(GDAL_PAM_ENABLED="NO"):  # otherwise GDAL writes a second file
             scene.rio.to_raster(partial, driver="GTiff", tags=coordinates.attrs, compress="deflate")
             with rasterio.open(partial) as file:
                 kept = file.crs and (file.crs.is_projected or not crs.is_derived)
@@ -201,7 +201,7 @@ def write_geotiffs(path: Path, x: Array, coordinates: Dataset, variables: Any, s
 
 
 def to_netcdf(source: Path, like: Path, path: Path) -> None:
-    """Or to GeoTIFF, if that is the suffix of `path`."""
+    """Write NetCDF, or GeoTIFF if that is the suffix of `path`."""
     require(path and path.suffix in (".nc", *TIFF), "give --output FILE.nc or FILE.tif")
     require(not path.exists(), f"{path} exists; remove it, or choose another name")
     sidecar = like.with_suffix(".coords.nc")

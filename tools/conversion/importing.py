@@ -152,7 +152,7 @@ def write_series(
     rows: Array,
     args: argparse.Namespace,
 ) -> None:
-    """Its channels of the output; and a warning of values that cannot be what the file says."""
+    """Write one variable's channels, and warn of values that contradict its metadata."""
     first = series.steps[0]
     size = first.variable.size // (1 if first.position is None else len(first.variable))
     depth = max(BLOCK // max(size, math.prod(output.shape[2:])), 1)
@@ -189,7 +189,7 @@ def write_calendar(path: Path, features: dict[str, Array], rows: Array, dates: c
 
 
 def calendar_alone(args: argparse.Namespace) -> None:
-    """For a .npy file that came with no dates."""
+    """Write only the calendar features, for a .npy file that came with no dates."""
     require(args.calendar and args.output, "--dates goes with --calendar and --output FILE.npy")
     common.require_spared(args.output, list(map(str, args.files)))
     count = sum(len(common.open_array(str(path))) for path in args.files)

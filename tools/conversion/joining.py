@@ -18,7 +18,7 @@ FREE_LABELS = ("expver", "step", "spatial_ref", "band_scale", "band_offset")
 
 
 def same_values(a: Array, b: Array, circular: bool = False) -> bool:
-    """But for float32's rounding, or a hundredth of their spacing."""
+    """Whether they are equal, up to float32's rounding or a hundredth of their spacing."""
     if a.shape != b.shape or a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf":
         return bool(np.array_equal(a, b))
     a = a.astype(float)
@@ -107,7 +107,7 @@ def _require_one_clock(name: str, times: dict[Path, Array]) -> None:
 def find_steps(
     name: str, found: dict[Path, DataArray], args: argparse.Namespace | None = None
 ) -> list[Step]:
-    """In order of time. One that two files hold counts once, if their values agree."""
+    """The steps in order of time. One that two files hold counts once, if their values agree."""
     require(found, f"no file has the variable '{name}'; leave out --variables to list them")
     _require_one_variable(name, found)
     steps: list[Step] = []

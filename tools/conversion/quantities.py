@@ -17,7 +17,7 @@ TRACE = {"mm": 1e-3, "mm/day": 1e-3}  # less rain than this, below 0, is roundin
 
 @functools.cache
 def parse(units: str) -> Any:
-    """None for what UDUNITS does not know."""
+    """The unit, or None if UDUNITS does not know it."""
     try:
         with cf_units.suppress_errors():
             unit = cf_units.Unit(re.sub(r"^(deg|degrees?) ", r"\1_", units))
@@ -78,7 +78,7 @@ def convert(x: Array, old: str, new: str, where: object) -> Array:
 
 
 def is_difference(attrs: dict[str, Any]) -> bool:
-    """By CF's attributes. A difference of 1 K is one of 1 °C, with no offset."""
+    """Whether CF's attributes call it a difference, for which 1 K is 1 °C with no offset."""
     if "units_metadata" in attrs:
         return "difference" in str(attrs["units_metadata"])
     named = re.search(DIFFERENCES, str(attrs.get("standard_name")))
@@ -86,7 +86,7 @@ def is_difference(attrs: dict[str, Any]) -> bool:
 
 
 def without_negative_traces(x: Array, attrs: dict[str, Any]) -> Array:
-    """Precipitation a hair below 0 would cost a `log` model its floor."""
+    """Set slightly negative precipitation to 0, so that a `log` model keeps its floor."""
     units = str(attrs.get("units"))
     if "precipitation" in str(attrs.get("standard_name")):
         for usual, trace in TRACE.items():

@@ -114,7 +114,7 @@ def open_files(paths: list[Path], calendar: str | None) -> dict[Path, dict[str, 
 def open_variables(
     path: Path, calendar: str | None = None, more_tables: Sequence[Path] = ()
 ) -> dict[str, DataArray]:
-    """Lazily, by name. One in a group is called group/name."""
+    """Open the variables lazily, by name. One in a group is called group/name."""
     require(path.exists(), f"no file {path}; check the path")
     try:
         table = path.suffix.lower() in stations.SUFFIXES

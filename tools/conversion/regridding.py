@@ -54,7 +54,7 @@ def crop(variable: DataArray, region: Sequence[float]) -> DataArray:
 
 
 def empty_grid(variable: DataArray, factor: int) -> DataArray:
-    """Only its grid, in blocks of `factor`. Cells that fill no block are dropped."""
+    """Its grid alone, coarsened by `factor`. Cells that fill no block are dropped."""
     grid = variable.encoding["grid"]
     coords = {}
     for name, c in variable.coords.items():

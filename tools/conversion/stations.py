@@ -98,7 +98,7 @@ def _read_reports(path: Path, errors: dict[str, str]) -> pd.DataFrame:
     for name in table:
         try:
             reports[name] = _numbers(path, table[name])
-        except InputError as error:  # of no matter unless this column is asked for
+        except InputError as error:  # this matters only if the column is asked for
             errors.setdefault(name, str(error))
             reports[name] = np.nan
     reports = reports.drop_duplicates()

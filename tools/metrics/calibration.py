@@ -11,18 +11,18 @@ from common import ROUNDING, Array, Fields, require, spread_out
 
 from .scoring import local_means
 
-SIDES = (3, 9)  # of the running means between the bands: cells, small areas, large areas, domain
+SIDES = (3, 9)  # running means that part the bands: cells, small areas, large areas, domain
 BANDS = len(SIDES) + 2
 BLOCKS = 16  # stretches of the held-out samples, whose scatter shows what may be chance
 LAGS = 45  # steps over which the errors' memory is fitted
 SLOW = math.exp(-1 / 200)  # what a step keeps of the errors' lasting part
 UNBOUNDED = np.array([-math.inf, math.inf])
 TINY = 1e-100  # in place of a divisor of 0, and large enough that no quotient overflows
-MOST_VALUES = 2**23  # of the members that the gains are fitted on
+MOST_VALUES = 2**23  # the most values that are used to fit the gains
 
 
 def shrink(estimate: Array, variance: Array) -> Array:
-    """Towards 0, and to 0 within 1.5 standard errors, so that chance corrects nothing."""
+    """Shrink an estimate towards 0, and to 0 if it is within 1.5 standard errors of that."""
     chance = np.minimum(2.25 * variance, estimate**2)
     return np.asarray(estimate * (1 - chance / (estimate**2).clip(TINY)))
 
@@ -246,7 +246,7 @@ class Calibration:
         if not self.is_rain:
             x = (x + wanted - means).clip(self.low, self.high)
             means = block_means(x, area, factor)
-        for limit, sign in ((self.low, 1), (self.high, -1)):  # those with room pay for the clipping
+        for limit, sign in ((self.low, 1), (self.high, -1)):  # rescale blocks that were clipped
             if math.isfinite(limit):
                 share = (wanted - limit) / np.where(means == limit, 1, means - limit)
                 x = np.where(
@@ -282,7 +282,7 @@ class Calibration:
             yield np.where(area > 0, x, new.members[:, row])
 
     def independent_anomalies(self, count: int, rng: np.random.Generator) -> Array:
-        """(BANDS, count, *grid), of random held-out samples: they owe nothing to the input."""
+        """(BANDS, count, *grid), of random held-out samples: these are independent of the input."""
         size = self.past.size
         samples = map(self.past.read, rng.integers(self.past.count, size=math.ceil(count / size)))
         parts = [bands(rng.permutation(x - x.mean(0)), area) for x, area in samples]

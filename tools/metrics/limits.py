@@ -10,7 +10,7 @@ from common import Array, Fields, Json, Normalization
 
 
 def bounds_of(observed: Fields, norm: Normalization, model_range: Array) -> Array:
-    """(C, 2): described, or guessed from what is observed. A guess gives way to the model's values.
+    """(C, 2): described, or guessed from what is observed. A guess yields to the model's values.
 
     `norm` is that of the observations, and `model_range` is (2, C).
     """
@@ -20,7 +20,7 @@ def bounds_of(observed: Fields, norm: Normalization, model_range: Array) -> Arra
 
 
 def order_extremes(x: Array, channels: Sequence[Json], axis: int) -> None:
-    """Where a day's minimum has passed its maximum, swap them. That keeps the values there are."""
+    """Where a day's minimum has passed its maximum, swap them. No value is changed."""
     for pair in common.ordered_pairs(channels):
         a, b = (np.moveaxis(x, axis, 0)[at] for at in pair)
         crossed = a > b
