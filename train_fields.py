@@ -1,7 +1,7 @@
 """Map cheap fields to expensive ones, coarse ones to fine, or the last steps to the next.
 
     python tools/demo_data.py
-    torchrun --nproc_per_node=4 train_fields.py
+    torchrun --nproc_per_node=2 train_fields.py
     python train_fields.py predict input=data/demo/cosmo/valid_zeldovich.npy tile=64
     python train_fields.py --experiment fields_superres
     python train_fields.py --experiment fields_flow

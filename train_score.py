@@ -1,7 +1,7 @@
 """Diffusion models of physical fields: posterior sampling, and sequences guided by observations.
 
     python tools/demo_data.py
-    torchrun --nproc_per_node=4 train_score.py
+    torchrun --nproc_per_node=2 train_score.py
     python train_score.py predict input=data/demo/cosmo/valid_density.npy members=8
     python train_score.py --experiment score_weather steps=200 'widths=[32,64]'
 
