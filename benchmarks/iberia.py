@@ -168,7 +168,9 @@ def diffusion(_: Path) -> dict[str, Any]:
     arrays, winters = twenty_winters()
     own = winters < 5
     drawn = classical(own, arrays) | {"score_iberia": network("score_iberia", 0, own, arrays, 4)}
-    return {name: scores(x, arrays[0][own], winters[own]) for name, x in drawn.items()}
+    observed = arrays[0]
+    truth = np.where(np.isnan(observed).any(0), np.nan, observed[own])  # the cells of `iberia`
+    return {name: scores(x, truth, winters[own]) for name, x in drawn.items()}
 
 
 def correction(folder: Path) -> dict[str, Any]:
