@@ -134,14 +134,25 @@ def quality(_: Path) -> dict[str, Any]:
 
 
 def azula(
-    name: str, order: int, cfg: Any, denoise: train_score.Denoise, like: Tensor, steps: int
+    name: str,
+    order: int,
+    levels: str,
+    cfg: Any,
+    denoise: train_score.Denoise,
+    like: Tensor,
+    steps: int,
 ) -> Tensor:
-    """On the script's own few levels, and then down to sigma_min."""
+    """On Azula's geometric noise levels, on EDM's, or on those of the script's `sample_range`."""
     steps //= 2 if name == "Heun" else 1
-    sigmas = [cfg.sigma_min, *np.geomspace(*FEW_LEVELS, steps - 1)[::-1], cfg.sigma_max]
+    ends = np.array([cfg.sigma_min, cfg.sigma_max])
+    sigmas = {
+        "geometric": ends,
+        "EDM": np.linspace(*ends ** (1 / train_score.RHO), 1000) ** train_score.RHO,
+        "few": np.insert(ends, 1, np.geomspace(*FEW_LEVELS, steps - 1)[::-1]),
+    }[levels]
 
     def schedule(t: Tensor) -> tuple[Tensor, Tensor]:
-        logs = np.interp(t.numpy(force=True), np.linspace(0, 1, steps + 1), np.log(sigmas))
+        logs = np.interp(t.numpy(force=True), np.linspace(0, 1, len(sigmas)), np.log(sigmas))
         return torch.ones_like(t), t.new_tensor(np.exp(logs))
 
     def denoiser(x: Tensor, t: Tensor) -> SimpleNamespace:
@@ -191,7 +202,8 @@ def sampling(_: Path) -> dict[str, Any]:
         "sample_range, 12 over 200": float(abs(transfer(few, 12) / transfer(few, 200) - 1).max()),
     }
     multistep = itertools.product(("zAB", "vAB", "zEAB", "xEAB", "REAB"), (2, 3))
-    for name, order in [("DDIM", 1), ("Heun", 2), *multistep]:
-        solver = functools.partial(azula, name, order)
-        figures[f"Azula {name}, order {order}"] = errors(solver, (8, 12))
+    solvers = [("DDIM", 1), ("Heun", 2), *multistep]
+    for (name, order), levels in itertools.product(solvers, ("geometric", "EDM", "few")):
+        solver = functools.partial(azula, name, order, levels)
+        figures[f"Azula {name}, order {order}, {levels} levels"] = errors(solver, (8, 12))
     return figures
