@@ -1972,8 +1972,9 @@ class Sampler(common.Sampler):
         context = context.windows(rows, self.cfg.window)
         # Told of less noise than there is, the network keeps more of it, so the members widen.
         if self.cfg.holdout:
-            levels = np.log(inflation_levels(self.cfg))
-            sigma /= float(np.interp(math.log(sigma), levels, self.model.inflation))
+            # The error at a level is mostly that of scales of about half its amplitude.
+            amplitudes = np.log(inflation_levels(self.cfg) / 2)
+            sigma /= float(np.interp(math.log(sigma), amplitudes, self.model.inflation))
         with autocast(self.cfg, self.device):
             sigmas = x.new_full((len(x),), sigma)
             return self.model(x, sigmas, y, self.cfg.wraps, context, self.cfg.tile)

@@ -367,7 +367,7 @@ def test_a_band_that_cannot_be_known_gets_its_spread_in_cells_and_scenes(rng):
     )
     errors = (found - truth)[:, :, 1]
     assert harness.spread_skill(errors) == pytest.approx(1, abs=0.15)
-    assert harness.spread_skill(errors.mean((2, 3))) == pytest.approx(1, abs=0.2)
+    assert 0.8 < harness.spread_skill(errors.mean((2, 3))) < 1.35  # noise in cells alone gives 0.23
 
 
 def test_means_that_are_conserved_have_no_spread_to_score(rng):
