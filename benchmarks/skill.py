@@ -15,6 +15,7 @@ import train_consistency
 import train_score
 from common import Array, Fields
 from tools.conversion import grids
+from tools.metrics.density import cloud_in_cell
 from tools.metrics.errors import fair_crps
 from tools.metrics.scoring import score_channel
 
@@ -169,6 +170,25 @@ def boxes(folder: Path) -> dict[str, Any]:
     words = ["predict", f"input={path}", f"run_dir={Path(cfg.run_dir).resolve()}", "output=out.npy"]
     peak = peak_anonymous([sys.executable, str(script.__file__), *words], folder)
     return figures | {"anonymous_gigabytes_256": peak / 1e9}
+
+
+def eulerian(folder: Path) -> dict[str, Any]:
+    """The experiment `fields` with and without the density's loss, on whole boxes and on crops."""
+    figures = {}
+    for crop, cell in itertools.product((None, 16), (None, 250 / 32)):
+        keys = {"crop": crop, "eulerian": cell, "run_dir": f"{folder}/{crop}_{cell}"}
+        script, cfg = experiment("fields", **keys)
+        given, truth = np.load(cfg.valid_input), np.load(cfg.valid_data)
+        found = script.generate(trained(script, cfg)[0], given)
+        ours, true = (
+            np.stack([cloud_in_cell(box.astype(float), 250) for box in x])[:, None]
+            for x in (found, truth)
+        )
+        figures[f"crop={crop}, eulerian={cell}"] = {
+            "displacement_error": np.mean((found - truth) ** 2) / np.mean((given - truth) ** 2),
+            "density_rmse": np.sqrt(np.mean((ours - true) ** 2)),
+        }
+    return figures
 
 
 def superres(folder: Path) -> dict[str, Any]:

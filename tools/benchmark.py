@@ -24,6 +24,7 @@ Skill:
     shells       the runs of `score`, on new simulations: the amplitude at each scale
     rain         the runs consistency_mrms and score_mrms, side by side
     boxes        the run `fields` on 128³ and 256³: memory, time and seams
+    eulerian     the experiment `fields`, with the density's loss and without
     superres     the runs fields_superres*, side by side
     t2m          fields_t2m with a discriminator and without, beside bicubic interpolation
     spread       the downscalers' runs on real data: CRPS, spectra and spread/skill
@@ -78,7 +79,7 @@ FILES = {  # of benchmarks/, each with its benchmarks
     "scaling": ("ranks",),
     "memory": ("activations", "memory", "tools"),
     "peers": ("quality", "sampling"),
-    "skill": ("wiener", "shells", "rain", "boxes", "superres", "t2m"),
+    "skill": ("wiener", "shells", "rain", "boxes", "eulerian", "superres", "t2m"),
     "ensembles": ("spread", "calibration", "observing", "rivals", "warmer", "colours"),
     "stepping": ("flow", "flames", "atlantic", "gaps"),
     "sensors": ("bands", "disagree", "instrument"),
