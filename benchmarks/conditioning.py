@@ -18,7 +18,7 @@ from tools.metrics.density import cloud_in_cell
 from tools.metrics.errors import fair_crps
 from tools.metrics.spectra import spectra
 
-from .harness import experiment, peer, trained
+from .harness import experiment, isotropic_filter, peer, trained
 
 
 def cosmology_scores(script: Any, model: Any, folder: Path, split: str = "valid") -> dict[str, Any]:
@@ -44,13 +44,31 @@ def cosmology_scores(script: Any, model: Any, folder: Path, split: str = "valid"
     return figures | {"density_power_error_to_half_and_whole_nyquist": np.median(worst, 0).tolist()}
 
 
+def filtered_zeldovich(folder: Path) -> float:
+    """The median error of a filter of Zel'dovich's field that is cubic in that field's RMS."""
+
+    def read(split: str, stride: int) -> tuple[Array, Array]:
+        names = ("zeldovich", "displacement", "parameters")
+        x, y, parameters = (np.load(folder / f"{split}_{name}.npy")[::stride] for name in names)
+        growth = [demo_data.growth(a, demo_data.Cosmology(*rest))[0] for *rest, a in parameters]
+        grown = x[:, :1] * np.reshape(growth, (-1, 1, 1, 1, 1))
+        size = grown.std((2, 3, 4), keepdims=True)
+        return np.concatenate([grown * size**power for power in range(4)], axis=1), y[:, 0]
+
+    new, truth = read("valid", 1)
+    found = isotropic_filter(*read("train", 2), new)
+    ours, theirs = (((x - truth) ** 2).mean((1, 2, 3)) for x in (found, new[:, 0]))
+    return float(np.median(ours / theirs))
+
+
 def cosmologies(_: Path) -> dict[str, Any]:
-    """The runs fields_cosmologies and fields_cosmologies_eulerian, where they exist."""
+    """Each run of fields_cosmologies, beside a fitted linear filter."""
     script, cfg = experiment("fields_cosmologies")
     runs = sorted(Path(cfg.run_dir).parent.glob("fields_cosmologies*"))
     common.require(runs, "first run ./run.sh fields_cosmologies")
     data = Path(cfg.valid_data).parent
-    return {run.name: cosmology_scores(script, script.load(run), data) for run in runs}
+    figures = {run.name: cosmology_scores(script, script.load(run), data) for run in runs}
+    return figures | {"fitted filter": {"displacement": filtered_zeldovich(data)}}
 
 
 def holes(folder: Path) -> dict[str, Any]:

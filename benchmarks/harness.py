@@ -185,3 +185,19 @@ def ridge_ensemble(x: Array, y: Array, new: Array, members: int = 16) -> Array:
     best = min(errors, key=lambda ridge: (errors[ridge] ** 2).mean())
     picks = np.random.default_rng(0).integers(len(x), size=(members, len(new)))
     return np.asarray(predict(folds >= 0, new, best) + errors[best][picks])
+
+
+def isotropic_filter(x: Array, y: Array, new: Array) -> Array:
+    """Boxes (N, *grid) from predictors (N, K, *grid), by least squares in each Fourier shell."""
+    x, y, new = (np.fft.rfftn(each, axes=(-3, -2, -1)) for each in (x, y, new))
+    side = y.shape[1]
+    k = np.meshgrid(*[np.fft.fftfreq(side)] * 2, np.fft.rfftfreq(side), indexing="ij")
+    shells = np.round(side * np.linalg.norm(k, axis=0))
+    found = np.zeros_like(new[:, 0])
+    for shell in np.unique(shells):
+        modes = shells == shell
+        own = x[..., modes]
+        normal = np.einsum("nam,nbm->ab", own, own.conj()).real
+        weights = np.linalg.lstsq(normal, np.einsum("nam,nm->a", own, y[:, modes].conj()).real)[0]
+        found[:, modes] = weights @ new[..., modes]
+    return np.fft.irfftn(found, axes=(-3, -2, -1))

@@ -22,6 +22,7 @@ from tools.metrics.scoring import score_channel
 from .harness import (
     TOOLS,
     experiment,
+    isotropic_filter,
     joined,
     mean_spectra,
     peak_anonymous,
@@ -230,17 +231,35 @@ def t2m(folder: Path) -> dict[str, Any]:
     return figures
 
 
+def filtered_density(density: Array) -> Array:
+    """Two members: a Wiener filter of the density and its powers, plus random training errors."""
+    cfg = experiment("score")[1]
+    past, linear = (np.load(path).astype(float) for path in (cfg.train_input, cfg.train_data))
+
+    def predictors(x: Array) -> Array:
+        x = x - past.min()
+        return np.concatenate([x, np.sqrt(x.clip(0)), np.log(x.clip(0) + 0.1)], axis=1)
+
+    both = predictors(np.concatenate([density, past]))
+    guesses = isotropic_filter(predictors(past), linear[:, 0], both)[:, None]
+    errors = (linear - guesses[len(density) :])[: 2 * len(density)]
+    return np.asarray(guesses[: len(density)] + errors.reshape(2, *density.shape))
+
+
 def shells(folder: Path) -> dict[str, Any]:
     """The amplitude of the initial conditions that runs of `score` draw for new simulations."""
     simulate = [str(TOOLS / "demo_data.py"), "cosmo", "--seed", "2", "--out", str(folder)]
     subprocess.run([sys.executable, *simulate], check=True, stdout=sys.stderr)
     density, truth = (np.load(folder / f"cosmo/valid_{name}.npy") for name in ("density", "linear"))
-    figures = {}
+    drawn = {"wiener filter": filtered_density(density)}
     for run in runs_of("score"):
-        members = train_score.generate(train_score.load(run), density, members=2, stochasticity=1)
+        drawn[run.name] = train_score.generate(train_score.load(run), density, members=2)
+    figures = {}
+    for name, members in drawn.items():
         power, true_power, cross = mean_spectra(members, truth, periodic=True)
         transfer = np.sqrt(power / true_power)
-        figures[run.name] = {
+        figures[name] = {
+            "crps": fair_crps(members, truth).mean(),
             "transfer": transfer.tolist(),
             "largest_error": abs(transfer - 1).max(),
             "r_at_half_nyquist": (cross / np.sqrt(power * true_power))[len(power) // 2 - 1],

@@ -109,6 +109,12 @@ def test_straddling_blocks_share_a_quarter_with_each_of_four_coarse_ones(rng):
     np.testing.assert_allclose(ensembles.straddling_means(np.kron(y, np.ones((4, 4))), 4), expected)
 
 
+def test_the_isotropic_filter_finds_a_linear_relation(rng):
+    x, new = rng.standard_normal((2, 4, 2, 8, 8, 8))
+    found = harness.isotropic_filter(x, 2 * x[:, 0] - x[:, 1], new)
+    np.testing.assert_allclose(found, 2 * new[:, 0] - new[:, 1], atol=1e-9)
+
+
 def test_runs_of_an_experiment_leave_out_those_of_another():
     Path("config.json").write_text(json.dumps({"a": {}, "a_hourly": {}}))
     for name in ("a", "a_1", "a_hourly", "a_hourly_1", "ab"):

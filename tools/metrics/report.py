@@ -17,7 +17,8 @@ def suitable(s: Scores, rainy: bool) -> dict[str, float]:
     named = {"bias": s["bias"], "RMSE": s["rmse"]}
     if len(s["rank_histogram"]) > 2:
         named |= {"fair CRPS": s["crps"], "spread/skill": s["spread_skill"]}
-        named["  of the domain's mean"] = s["domain_spread_skill"]
+        if not np.isnan(s["domain_spread_skill"]):  # a conserved mean has none
+            named["  of the domain's mean"] = s["domain_spread_skill"]
     else:
         named["MAE"] = s["mae"]
     if "baseline" in s:
