@@ -145,9 +145,10 @@ def azula(
     """On Azula's geometric noise levels, on EDM's, or on those of the script's `sample_range`."""
     steps //= 2 if name == "Heun" else 1
     ends = np.array([cfg.sigma_min, cfg.sigma_max])
+    roots = ends ** (1 / train_score.RHO)
     sigmas = {
         "geometric": ends,
-        "EDM": np.linspace(*ends ** (1 / train_score.RHO), 1000) ** train_score.RHO,
+        "EDM": np.linspace(roots[0], roots[1], 1000) ** train_score.RHO,
         "few": np.insert(ends, 1, np.geomspace(*FEW_LEVELS, steps - 1)[::-1]),
     }[levels]
 
