@@ -2107,7 +2107,8 @@ def choose_stepping(cfg: Settings, data: Fields, norm: Normalization) -> None:
     cfg.choose("noise_channels", 1, "the next step is uncertain")
     cfg.choose("linear_path", False)
     cfg.choose("blocks", 2)
-    cfg.choose("holdout", HOLDOUT if cfg.noisy and len(data) >= 100 else 0.0)
+    windows = len(common.window_starts(data, cfg.history + 1))
+    cfg.choose("holdout", HOLDOUT if cfg.noisy and windows >= 100 else 0.0)
 
 
 def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> None:

@@ -1789,7 +1789,8 @@ def choose_settings(cfg: Settings, train: Split, valid: Split, norms: Norms) -> 
     choose_gaps(cfg, data, norms["data"])
     # A small series of one place is soon learnt by heart. Inflating a log would add rain.
     memorable = cfg.static_channels and cfg.train_input is None and data_scale(data) == 1
-    calibrated = memorable and len(data) >= 100 and not norms["data"].has_log
+    windows = len(common.window_starts(data, cfg.window))
+    calibrated = memorable and windows >= 100 and not norms["data"].has_log
     cfg.choose("holdout", HOLDOUT if calibrated else 0.0)
     choose_crop(cfg, data)
     if cfg.holes:  # the holes' edges would cut through patches

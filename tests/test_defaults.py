@@ -160,6 +160,14 @@ def test_bands_of_one_size_all_get_a_log_if_one_does(rng):
     assert examples.cfg.transform == ("log", "log", "none", "none")
 
 
+@pytest.mark.parametrize(
+    ("script", "keys"), [(train_score, {"markov_order": 47}), (train_fields, {"history": 95})]
+)
+def test_a_series_with_few_windows_keeps_none_back(rng, script, keys):
+    x = rng.normal(size=(100, 1, 8, 8)) + 3 * rng.normal(size=(8, 8))
+    assert examples_of(script, train_data=x, **keys).cfg.holdout == 0
+
+
 def test_a_long_tail_keeps_its_total(rng):
     """One best guess in logs would have exp(-σ² / 2) of it: 0.55."""
     x = smooth(rng, 64)
